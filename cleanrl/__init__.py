@@ -1,0 +1,1 @@
+"""PPO, one algorithm a file."""

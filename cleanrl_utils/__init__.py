@@ -1,0 +1,1 @@
+"""What the training scripts need besides the algorithm, and the commands that work on their runs."""

@@ -1,0 +1,1 @@
+"""Simulator adapters and our own environments."""

@@ -1,0 +1,84 @@
+"""Step Atari games with ale-py's native vector environment."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from cleanrl_utils.checks import check_memory
+from cleanrl_utils.envs.registry import find_spec, is_atari
+from cleanrl_utils.envs.vector import Envs, SingleEnv, Step
+from cleanrl_utils.errors import UsageError
+from cleanrl_utils.hardware import thread_count
+from cleanrl_utils.run_args import RunArgs
+
+GAME_OPTIONS = ("full_action_space", "max_num_frames_per_episode")
+
+
+def stickiness(args: RunArgs) -> float:
+    """The chance that the emulator repeats the last action: the flag if it is set, or else the id's own."""
+    if not is_atari(args.env_id):
+        raise UsageError(
+            f"{args.env_id} is not an Atari game, such as PongNoFrameskip-v4 or ALE/Pong-v5. "
+            "Use ppo.py for discrete actions, or ppo_continuous_action.py."
+        )
+    chosen = getattr(args, "repeat_action_probability", None)
+    return find_spec(args.env_id).kwargs["repeat_action_probability"] if chosen is None else chosen
+
+
+class AtariEnvs(Envs):
+    """Whole games with their raw scores. `life_lost` tells the script where the last step cost a life.
+
+    ale-py's own reward clipping hides the score, and its `episodic_life` restarts the game, so both stay off.
+    """
+
+    def __init__(self, args: RunArgs, num_envs: int, **preprocessing: Any) -> None:
+        sticky = stickiness(args)
+        from ale_py import ALEInterface, AtariVectorEnv, LoggerMode
+
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        if unknown := args.env_kwargs.keys() - {*GAME_OPTIONS, "render_mode"}:
+            raise UsageError(f"--env-kwargs for Atari may set {' and '.join(GAME_OPTIONS)}, not {', '.join(unknown)}.")
+        game = find_spec(args.env_id).kwargs | args.env_kwargs
+        options = {name: game[name] for name in GAME_OPTIONS} | {
+            "repeat_action_probability": sticky,
+            "reward_clipping": False,
+            "autoreset_mode": gym.vector.AutoresetMode.SAME_STEP,
+            "num_threads": min(num_envs, thread_count(args)),
+        }
+        if args.max_episode_steps:
+            options["max_num_frames_per_episode"] = args.max_episode_steps * preprocessing["frameskip"]
+        self.max_episode_steps = options["max_num_frames_per_episode"] // preprocessing["frameskip"]
+        frames = tuple(preprocessing[name] for name in ("stack_num", "img_height", "img_width"))
+        check_memory(args, gym.spaces.Box(0, 255, frames, np.uint8))
+        self._games = [AtariVectorEnv(game["game"], num_envs, **options, **preprocessing)]
+        if "render_mode" in args.env_kwargs:
+            # The native environment cannot render. A twin with the same seed and actions plays the game in colour.
+            screen = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
+            self._games.append(AtariVectorEnv(game["game"], num_envs, **options, **preprocessing | screen))
+        super().__init__(num_envs, self._games[0].single_observation_space, self._games[0].single_action_space)
+
+    def _reset(self, seeds: Sequence[int]) -> np.ndarray:
+        results = [games.reset(seed=np.array(seeds)) for games in self._games]
+        self._screens = results[-1][0]
+        obs, self.info = results[0]
+        return obs
+
+    def _step(self, actions: np.ndarray) -> Step:
+        results = [games.step(np.ascontiguousarray(actions, np.int64)) for games in self._games]
+        self._screens = results[-1][0]
+        obs, reward, terminated, truncated, info = results[0]
+        self.life_lost = (info["lives"] < self.info["lives"]) & ~(terminated | truncated)
+        self.info = info
+        return Step(obs, reward.astype(np.float64), terminated, truncated, info.get("final_obs", obs))
+
+    def single(self) -> gym.Env:
+        env = SingleEnv(self, self.max_episode_steps, (lambda: self._screens[0, -1]) if self._games[1:] else None)
+        env.metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # 60 frames a second, 4 to a step
+        return env
+
+    def close(self) -> None:
+        for games in self._games:
+            games.close()
+        self._games = []

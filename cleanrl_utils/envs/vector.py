@@ -1,0 +1,120 @@
+"""The contract between the scripts and every simulator: a batch of environments that reset themselves."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import gymnasium as gym
+import numpy as np
+
+from cleanrl_utils.errors import RunError
+
+
+class Step(NamedTuple):
+    """Every row is a real transition: an episode that ends is reset within the same step."""
+
+    obs: np.ndarray  # [envs, ...]  what to act on next: a new episode's first observation where one ended
+    reward: np.ndarray  # [envs]
+    terminated: np.ndarray  # [envs]  the task ended
+    truncated: np.ndarray  # [envs]  a time limit cut it short
+    final_obs: np.ndarray  # [envs, ...]  the true last observation; valid only in the rows that ended
+
+
+class Episode(NamedTuple):
+    step: int  # the transition that ended it, counted from 1 since the episodes were last taken
+    total_reward: float
+    length: int
+    success: float | None
+
+
+class Envs(ABC):
+    """Subclasses step a simulator. This class checks what it returns and keeps the raw episode returns."""
+
+    def __init__(self, num_envs: int, observation_space: gym.Space, action_space: gym.Space) -> None:
+        self.num_envs = num_envs
+        self.observation_space: Any = observation_space  # of one environment
+        self.action_space: Any = action_space
+        self.created_at = time.monotonic()
+        self._success = np.full(num_envs, np.nan)  # info["is_success"] at the end of each one's last episode
+
+    @abstractmethod
+    def _reset(self, seeds: Sequence[int]) -> np.ndarray: ...
+
+    @abstractmethod
+    def _step(self, actions: np.ndarray) -> Step:
+        """The arrays must be new ones, which the caller may keep."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def reset(self, seeds: Sequence[int]) -> np.ndarray:
+        self._returns = np.zeros(self.num_envs)
+        self._started = np.zeros(self.num_envs, np.int64)
+        self._clock = self._taken_at = 0
+        self._episodes: list[Episode] = []
+        obs = self._reset(seeds)
+        _check_finite(obs, "an observation")
+        return obs
+
+    def step(self, actions: np.ndarray) -> Step:
+        if not _all_finite(actions):
+            raise RunError("the policy's action is NaN or infinite. Lower --learning-rate, or keep --norm-obs on.")
+        step = self._step(actions)
+        _check_finite(step.obs, "an observation")
+        _check_finite(step.reward, "a reward")
+        self._returns += step.reward
+        self._clock += 1
+        for index in (step.terminated | step.truncated).nonzero()[0].tolist():
+            _check_finite(step.final_obs[index], "a final observation")
+            position = (self._clock - self._taken_at - 1) * self.num_envs + index + 1
+            length, success = self._clock - int(self._started[index]), float(self._success[index])
+            total = float(self._returns[index])
+            self._episodes.append(Episode(position, total, length, None if np.isnan(success) else success))
+            self._returns[index], self._started[index] = 0.0, self._clock
+        return step
+
+    def take_episodes(self) -> list[Episode]:
+        episodes, self._episodes, self._taken_at = self._episodes, [], self._clock
+        return episodes
+
+
+def _all_finite(values: np.ndarray) -> bool:
+    return values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size
+
+
+def _check_finite(values: np.ndarray, what: str) -> None:
+    if not _all_finite(values):
+        raise RunError(f"the environment returned {what} that is NaN or infinite. Fix the environment, then resume.")
+
+
+class SingleEnv(gym.Env):
+    """A batch of one as an ordinary environment, so that evaluation runs on the simulator that training used."""
+
+    def __init__(self, envs: Envs, max_episode_steps: int | None, draw: Callable[[], Any] | None = None) -> None:
+        self.envs, self._draw = envs, draw
+        self.observation_space, self.action_space = envs.observation_space, envs.action_space
+        self.spec = gym.envs.registration.EnvSpec("Single-v0", max_episode_steps=max_episode_steps)
+        self.render_mode = "rgb_array" if draw else None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self.envs.reset([int(self.np_random.integers(2**31)) if seed is None else seed])[0], {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        step = self.envs.step(np.asarray(action)[None])
+        terminated, truncated = bool(step.terminated[0]), bool(step.truncated[0])
+        obs = step.final_obs[0] if terminated or truncated else step.obs[0]
+        return obs, float(step.reward[0]), terminated, truncated, {}
+
+    def render(self) -> Any:
+        return self._draw() if self._draw else None
+
+    def close(self) -> None:
+        self.envs.close()

@@ -1,0 +1,47 @@
+"""A progress bar on a terminal, and plain lines elsewhere."""
+
+import sys
+import time
+from contextlib import suppress
+from datetime import timedelta
+
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+
+def say(message: str) -> None:
+    """Print a line. A closed pipe or terminal is no reason to stop training."""
+    with suppress(OSError):
+        print(message, flush=True)
+
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class ProgressBar:
+    def __init__(self, total_steps: int) -> None:
+        self._total = total_steps
+        self._shown = -float("inf")
+        self._bar: Progress | None = None
+        if sys.stdout.isatty():
+            columns = BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}")
+            self._bar = Progress(*columns, auto_refresh=False)
+            self._task = self._bar.add_task("starting", total=total_steps)
+            self._bar.start()
+
+    def show(self, step: int, train_return: float | None, sps: float) -> None:
+        if time.monotonic() - self._shown < (0.2 if self._bar else 10) and step < self._total:
+            return
+        self._shown = time.monotonic()
+        score = "-" if train_return is None else f"{train_return:,.1f}"
+        text = f"return {score}  {sps:,.0f} steps/s  {clock((self._total - step) / sps)} left"
+        if self._bar:
+            self._bar.update(self._task, completed=step, description=text, refresh=True)
+        else:
+            say(f"step {step:,} of {self._total:,}  {text}")
+
+    def close(self) -> None:
+        if self._bar:
+            with suppress(OSError):
+                self._bar.stop()
+            self._bar = None
