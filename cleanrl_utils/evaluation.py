@@ -22,6 +22,7 @@ class Moment:
     obs: np.ndarray
     reward: float = 0.0
     ended: bool = False
+    state: Any = None  # a recurrent policy's, from before it has seen `obs`
 
 
 def episode_seeds(seed: int, episodes: int) -> list[int]:
@@ -35,17 +36,18 @@ def step_cap(env: gym.Env, requested: int | None) -> int:
 def play(policy: Any, env: gym.Env, seed: int, max_steps: int, deterministic: bool = True) -> Iterator[Moment]:
     """One episode, from its reset. A policy with an `initial_state` is recurrent, and its state is carried."""
     state = policy.initial_state(1) if hasattr(policy, "initial_state") else None
-    moment = Moment(0, env.reset(seed=seed)[0])
+    moment = Moment(0, np.array(env.reset(seed=seed)[0]), state=state)
     yield moment
     while not moment.ended and moment.step < max_steps:
         with torch.inference_mode():
-            obs = torch.from_numpy(np.array(moment.obs)[None])
+            obs = torch.from_numpy(moment.obs[None])
             if state is None:
                 actions = policy(obs, deterministic=deterministic)
             else:
                 actions, state = policy(obs, state, deterministic=deterministic)
         next_obs, reward, terminated, truncated, _ = env.step(actions.numpy().astype(env.action_space.dtype)[0])
-        moment = Moment(moment.step + 1, next_obs, float(np.asarray(reward).item()), bool(terminated or truncated))
+        reward, ended = float(np.asarray(reward).item()), bool(terminated or truncated)
+        moment = Moment(moment.step + 1, np.array(next_obs), reward, ended, state)
         if not (np.isfinite(moment.reward) and np.isfinite(next_obs).all()):
             what = "an observation" if np.isfinite(moment.reward) else "a reward"
             raise RunError(f"the environment returned {what} that is NaN or infinite, in evaluation.")
