@@ -101,7 +101,7 @@ def check_memory(args: RunArgs, observation_space: gym.Space) -> None:
     """Refuse a rollout buffer or a network that cannot fit. The estimates are on the low side."""
     values = asdict(args)
     inputs = math.prod(observation_space.shape or ())
-    widths = [*values.get("hidden_sizes", ()), *[3 * values.get("rnn_size", 0)] * values.get("rnn_layers", 0)]
+    widths = [*values.get("hidden_sizes", ()), *[3 * (values.get("rnn_size") or 0)] * values.get("rnn_layers", 0)]
     weights = sum(a * b for a, b in zip([inputs, *widths], widths)) * values.get("critic_width", 1) ** 2
     check_fits(16 * weights, "The network", "Make its layers smaller (--hidden-sizes and the like).")
     step_bytes = inputs * (1 if observation_space.dtype == "uint8" else 4) + 64 + 8 * max(widths, default=0)
