@@ -2,10 +2,15 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+
+def file_name(text: str) -> str:
+    return re.sub(r'[/:\\*?"<>|]', "_", text)
 
 
 @contextmanager

@@ -9,17 +9,13 @@ import yaml
 
 from cleanrl_utils.checkpoint import Checkpoint, checkpoint_path, load_checkpoint
 from cleanrl_utils.errors import RunError, UsageError, first_line, import_extra
+from cleanrl_utils.markup import code_block
 from cleanrl_utils.run_args import RunArgs
 
 
 def check_login() -> None:
     if not import_extra("huggingface_hub", "hub").get_token():
         raise UsageError("--upload-model needs a Hugging Face token. Run `hf auth login`, or set HF_TOKEN.")
-
-
-def _block(text: str, language: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text}\n{fence}"
 
 
 def model_card(checkpoint: Checkpoint) -> str:
@@ -33,11 +29,11 @@ def model_card(checkpoint: Checkpoint) -> str:
         "# A PPO policy",
         "Trained with cleanrl-ppo. `train_return` is the mean of the last 100 training episodes, and `eval_return` "
         "that of deterministic episodes played at the end.",
-        _block(json.dumps(results, indent=2), "json"),
+        code_block(json.dumps(results, indent=2), "json"),
         "## Use",
-        _block(shlex.join(command), "sh"),
+        code_block(shlex.join(command), "sh"),
         "## Flags",
-        _block(json.dumps(config, indent=2), "json"),
+        code_block(json.dumps(config, indent=2), "json"),
     ]
     return "\n\n".join(parts) + "\n"
 

@@ -1,7 +1,6 @@
 """Settle a run's flags: defaults, then a resumed run's config, then --config, then the flags given."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,17 +10,11 @@ from cleanrl_utils.checks import check_args
 from cleanrl_utils.config_file import read_config
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.flags import convert, flag, read_flags
-from cleanrl_utils.jobs import job_id
-from cleanrl_utils.run_args import RunArgs
+from cleanrl_utils.jobs import environment_tags, job_id
+from cleanrl_utils.run_args import BOOKKEEPING, RunArgs
 from cleanrl_utils.run_folder import folder_of_job
 
 A = TypeVar("A", bound=RunArgs)
-
-# A resumed run may change these, because they leave the learning problem alone.
-FREE_ON_RESUME = """config resume runs_dir tags cuda device num_threads torch_deterministic compile bfloat16 batch_mode
-    playground_assets eval_interval eval_episodes eval_max_steps checkpoint_interval picture_interval save_model
-    upload_model hf_entity track wandb_project_name wandb_entity wandb_group capture_video video_clips video_size
-    video_stride video_max_frames total_timesteps"""
 
 
 def _with_config(cls: type, given: dict[str, Any]) -> dict[str, Any]:
@@ -52,8 +45,7 @@ def resolve_args(args: A, script: str | Path) -> A:
         given["resume"] = str(folder)
     if given.get("resume") is not None:
         args = _resumed(cls, given, Path(script))
-    extra_tags = [tag.strip() for tag in os.environ.get("WANDB_TAGS", "").split(",") if tag.strip()]
-    args.tags = tuple(dict.fromkeys([*args.tags, *extra_tags]))
+    args.tags = tuple(dict.fromkeys([*args.tags, *environment_tags()]))
     check_args(args)
     return args
 
@@ -69,7 +61,8 @@ def _resumed(cls: type[A], given: dict[str, Any], script: Path) -> A:
     if checkpoint["script"] != script.stem:
         raise UsageError(f"{path} was written by {checkpoint['script']}.py. Resume it with that script.")
     stored = dataclasses.asdict(cls(**convert(cls, checkpoint["config"], str(path))))
-    changed = [name for name, value in given.items() if value != stored[name] and name not in FREE_ON_RESUME.split()]
+    free = {*BOOKKEEPING, "total_timesteps"}
+    changed = [name for name, value in given.items() if value != stored[name] and name not in free]
     if changed:
         changes = ", ".join(f"{flag(name)} (was {stored[name]}, now {given[name]})" for name in changed)
         raise UsageError(f"a resumed run cannot change {changes}. Leave that out, or start a new run.")

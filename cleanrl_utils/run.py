@@ -22,7 +22,7 @@ from cleanrl_utils.checkpoint import Checkpoint
 from cleanrl_utils.envs.vector import Envs
 from cleanrl_utils.errors import RunError, UsageError, first_line, warn
 from cleanrl_utils.evaluation import Evaluation, evaluate_policy
-from cleanrl_utils.files import write_bytes, write_json
+from cleanrl_utils.files import file_name, write_bytes, write_json
 from cleanrl_utils.hardware import thread_count
 from cleanrl_utils.jobs import job_id
 from cleanrl_utils.logger import Logger, check_wandb
@@ -329,7 +329,7 @@ class Run:
         else:
             self._write_summary()  # a kill may have come between the last checkpoint and its summary
         if args.save_model:
-            name = run_folder.file_name(f"{args.exp_name}.cleanrl_model")
+            name = file_name(f"{args.exp_name}.cleanrl_model")
             checkpoints.save(self._snapshot["agent"], self.folder / name)
 
     def _report(self, evaluation: Evaluation | None) -> None:

@@ -3,7 +3,6 @@
 import glob
 import hashlib
 import platform
-import re
 import shlex
 import subprocess
 import time
@@ -14,15 +13,11 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 from cleanrl_utils.errors import UsageError
-from cleanrl_utils.files import read_json
+from cleanrl_utils.files import file_name, read_json
 from cleanrl_utils.run_args import RunArgs
 
 SCRIPTS = Path(__file__).resolve().parent.parent / "cleanrl"
 PACKAGES = ["cleanrl-ppo", "torch", "numpy", "gymnasium", "mujoco", "dm_control", "ale-py", "envpool", "playground"]
-
-
-def file_name(text: str) -> str:
-    return re.sub(r'[/:\\*?"<>|]', "_", text)
 
 
 def _prefix(args: RunArgs) -> str:

@@ -1,0 +1,189 @@
+"""Run a command for each environment and seed, on this machine or on Slurm. Run it again to finish what is left.
+
+python -m cleanrl_utils.benchmark --env-ids Pendulum-v1 --command "python cleanrl/ppo_continuous_action.py" --workers 2
+"""
+
+import math
+import re
+import shlex
+import shutil
+import subprocess
+import uuid
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from cleanrl_utils.errors import Interrupted, RunError, UsageError, exit_on_error, import_extra, warn
+from cleanrl_utils.flags import flag, parse_flags
+from cleanrl_utils.jobs import available_cores
+from cleanrl_utils.progress import say
+from cleanrl_utils.signals import StopSignals
+from cleanrl_utils.sweep.job import Job, Settings, search_path
+from cleanrl_utils.sweep.local import run_locally
+from cleanrl_utils.sweep.slurm import check_slurm, run_on_slurm
+from cleanrl_utils.sweep.suites import CLASSIC_DISCRETE, SUITES
+from cleanrl_utils.sweep.template import fill_template, submit_script
+from cleanrl_utils.sweep.view import report
+
+
+@dataclass(kw_only=True)
+class Args:
+    """Run a command for each environment and seed. Run it again to finish what is left."""
+
+    command: str  # the command, in quotes; --env-id and --seed are appended to it
+    env_ids: tuple[str, ...] = ()  # environments to run
+    suite: Literal["mujoco", "dm_control", "atari", "classic"] | None = None  # adds a named set of environments
+    num_seeds: int = 3  # seeds for each environment
+    start_seed: int = 1  # the first seed
+    workers: int = 0  # jobs at once; 0 only prints the commands
+    auto_tag: bool = True  # tag the runs with git's description and commit
+    retries: int = 0  # further attempts at a job that fails
+    timeout: float | None = None  # seconds that one attempt may take
+    log_dir: str = "runs/.benchmark"  # folder of each job's log and state
+    executor: Literal["local", "slurm"] = "local"  # where the jobs run
+
+    slurm_partition: str | None = None  # Slurm partition
+    slurm_account: str | None = None  # Slurm account
+    slurm_cpus: int | None = None  # cores for each job; by default 1
+    slurm_gpus: int | None = None  # GPUs for each job
+    slurm_mem: str | None = None  # memory for each job, such as 4G
+    slurm_time: str = "24:00:00"  # time for each job: minutes, H:MM:SS or D-H:MM:SS
+    slurm_template_path: str | None = None  # submit this script template instead, as CleanRL does
+    slurm_gpus_per_task: int | None = None  # CleanRL's name for --slurm-gpus
+    slurm_total_cpus: int | None = None  # cores for each job, over all its tasks
+    slurm_ntasks: int = 1  # tasks in each job; above 1 needs a template
+    slurm_nodes: int | None = None  # nodes for each job; above 1 needs a template
+
+
+def check(args: Args) -> None:
+    lowest = dict.fromkeys(["num_seeds", "slurm_cpus", "slurm_total_cpus", "slurm_ntasks", "slurm_nodes"], 1)
+    lowest |= dict.fromkeys(["start_seed", "workers", "retries", "slurm_gpus", "slurm_gpus_per_task"], 0)
+    for name, value in asdict(args).items():
+        if name in lowest and value is not None and value < lowest[name]:
+            raise UsageError(f"{flag(name)} must be {lowest[name]} or more, not {value}.")
+        on_slurm = args.executor == "slurm" or args.slurm_template_path
+        if name.startswith("slurm_") and value != getattr(Args, name) and not on_slurm:
+            raise UsageError(f"{flag(name)} needs --executor slurm, or --slurm-template-path.")
+    if args.timeout is not None and not args.timeout > 0:
+        raise UsageError(f"--timeout must be above 0 seconds, not {args.timeout}.")
+    if not args.env_ids and not args.suite:
+        raise UsageError("there is nothing to run. Give --env-ids, or --suite.")
+    if args.slurm_template_path:
+        for name in ("retries", "timeout", "slurm_partition", "slurm_account", "slurm_mem", "slurm_time"):
+            if getattr(args, name) != getattr(Args, name):
+                raise UsageError(f"{flag(name)} does not work with --slurm-template-path. Set it in the template.")
+    elif args.slurm_ntasks > 1 or (args.slurm_nodes or 1) > 1:
+        raise UsageError(
+            "a job is one process, so --slurm-ntasks or --slurm-nodes above 1 needs --slurm-template-path."
+        )
+
+
+def make_jobs(args: Args) -> list[Job]:
+    try:
+        command = tuple(shlex.split(args.command.replace("\\\n", " ")))
+    except ValueError as error:
+        raise UsageError(f"--command cannot be split into words: {error}. Check its quotes.") from None
+    if not command:
+        raise UsageError('--command is empty. Try --command "python cleanrl/ppo_continuous_action.py".')
+    suite = SUITES[args.suite] if args.suite else []
+    if args.suite == "classic" and any(Path(word).name in ("ppo.py", "cleanrl.ppo") for word in command):
+        suite = CLASSIC_DISCRETE
+    seeds, folder = range(args.start_seed, args.start_seed + args.num_seeds), Path(args.log_dir).expanduser().absolute()
+    return [Job(command, env_id, seed, folder) for env_id in dict.fromkeys([*args.env_ids, *suite]) for seed in seeds]
+
+
+def git_tags() -> list[str]:
+    commands = ["git", "describe", "--tags", "--always", "--dirty"], ["git", "rev-parse", "HEAD"]
+    try:
+        return [subprocess.run(line, capture_output=True, text=True, check=True).stdout.strip() for line in commands]
+    except (OSError, subprocess.CalledProcessError):
+        return []  # not a git checkout
+
+
+def minutes(text: str) -> int:
+    match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+)(?(2):(\d\d))", text)
+    days, hours, whole, seconds = (int(part or 0) for part in match.groups()) if match else (0, 0, 0, 0)
+    if total := (24 * days + hours) * 60 + whole + math.ceil(seconds / 60):
+        return total
+    raise UsageError(f"--slurm-time takes minutes, H:MM:SS or D-H:MM:SS, above 0, not {text!r}.")
+
+
+def slurm_resources(args: Args) -> dict[str, Any]:
+    if args.slurm_mem is not None and not re.fullmatch(r"\d+([KMGT]B?)?", args.slurm_mem, re.IGNORECASE):
+        raise UsageError(f"--slurm-mem takes a size such as 4G or 500M, not {args.slurm_mem!r}.")
+    return {
+        "partition": args.slurm_partition,
+        "account": args.slurm_account,
+        "cpus_per_task": args.slurm_cpus or args.slurm_total_cpus or 1,
+        "gpus_per_task": args.slurm_gpus or args.slurm_gpus_per_task or None,
+        "mem": args.slurm_mem,
+        "time": minutes(args.slurm_time),
+    }
+
+
+def use_template(args: Args, jobs: list[Job], tags: list[str]) -> None:
+    assert args.slurm_template_path is not None
+    gpus, cpus = args.slurm_gpus or args.slurm_gpus_per_task or 0, args.slurm_total_cpus or args.slurm_cpus
+    resources = {
+        "gpus_per_task": str(gpus),
+        "cpus_per_gpu": str(math.ceil(cpus / (max(1, gpus) * args.slurm_ntasks))) if cpus else None,
+        "ntasks": str(args.slurm_ntasks),
+        "nodes": f"#SBATCH --nodes={args.slurm_nodes}" if args.slurm_nodes else "",
+    }
+    script = fill_template(args.slurm_template_path, jobs, args.workers, resources)
+    path = Path("slurm", f"{uuid.uuid4().hex[:12]}.slurm")
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(script, encoding="utf-8")
+    say(f"Wrote {path}")
+    if args.workers:
+        if not shutil.which("sbatch"):
+            raise UsageError(f"sbatch is not on the PATH. Submit {path} from a Slurm login node.")
+        submit_script(path, Settings(max(1, (cpus or 1) // args.slurm_ntasks), tags))
+
+
+def launch(args: Args) -> bool:
+    """Run the sweep, and return whether every job has finished."""
+    check(args)
+    jobs, tags, resources = make_jobs(args), git_tags() if args.auto_tag else [], slurm_resources(args)
+    if args.workers == 0:
+        say("\n".join(shlex.join(job.argv) for job in jobs))
+        warn("These commands were not run. To run them, give --workers 1 or more.")
+    if args.slurm_template_path:
+        use_template(args, jobs, tags)
+    if args.workers == 0 or args.slurm_template_path:
+        return True
+    if args.executor == "slurm":
+        import_extra("submitit", "slurm")
+        check_slurm()
+    elif not shutil.which(jobs[0].command[0], path=search_path()):
+        raise UsageError(f"--command starts with {jobs[0].command[0]}, which is no program here. No shell reads it.")
+    try:
+        jobs[0].folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make {args.log_dir}: {error.strerror}. Choose another --log-dir.") from None
+
+    states = {job: job.state() for job in jobs}
+    to_run = [job for job in jobs if states[job]["status"] != "finished"]
+    say(f"{len(to_run)} jobs to run, {len(jobs) - len(to_run)} finished already and skipped. Logs: {args.log_dir}")
+    if tags and any(state.get("tags", tags) != tags for state in states.values()):
+        warn("Some of those ran at another commit. To run them again, change the command, such as by --tags new.")
+    with StopSignals() as signals:
+        signals.held = True
+        if to_run and args.executor == "slurm":
+            settings = Settings(resources["cpus_per_task"], tags, args.retries, args.timeout)
+            run_on_slurm(to_run, settings, args.workers, resources, signals)
+        elif to_run:
+            threads = max(1, available_cores() // min(args.workers, len(to_run)))
+            run_locally(to_run, Settings(threads, tags, args.retries, args.timeout), args.workers, signals)
+    all_finished = report(jobs)
+    if signals.received:
+        raise Interrupted(signals.received)
+    return all_finished
+
+
+if __name__ == "__main__":
+    with exit_on_error():
+        try:
+            raise SystemExit(0 if launch(parse_flags(Args)) else 1)
+        except OSError as error:
+            raise RunError(f"the launcher cannot go on: {error}. Fix that, and run it again.") from None

@@ -1,0 +1,1 @@
+"""The parts of the comparison: reading runs, choosing them, statistics, tables and plots."""

@@ -1,0 +1,91 @@
+"""Read run folders: ours, and the TensorBoard folders of upstream CleanRL."""
+
+import os
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cleanrl_utils.events import event_files, read_events
+from cleanrl_utils.files import read_json
+from cleanrl_utils.results.records import Curve, Record, make_curve
+
+
+def read_rows(folder: Path, metric: str) -> list[tuple[float, float, float]]:
+    """Each event file's clock starts where the one before it stopped, so a pause before a resume does not count."""
+    rows: list[tuple[float, float, float]] = []
+    for path in event_files(folder):
+        origin = None
+        for _, event in read_events(path, metric.encode()):
+            if origin is None:
+                origin = event.wall_time - (rows[-1][1] if rows else 0.0)
+            for value in event.summary.value:
+                if value.tag == metric and value.HasField("simple_value"):
+                    rows.append((event.step, event.wall_time - origin, value.simple_value))
+    return rows
+
+
+def _read_curve(folder: Path, metric: str) -> Curve | None:
+    return make_curve(read_rows(folder, metric), metric)
+
+
+def _list_metrics(folder: Path) -> set[str]:
+    values = (value for path in event_files(folder) for _, event in read_events(path) for value in event.summary.value)
+    return {value.tag for value in values if value.HasField("simple_value")}
+
+
+def _upstream_config(folder: Path, root: Path) -> dict[str, Any]:
+    """CleanRL logs its flags as a Markdown table. Failing that, the folder's name has three of them."""
+    name = folder.name if folder == root else folder.relative_to(root).as_posix()  # an id with / makes two folders
+    match = re.fullmatch(r"(?P<env_id>.+?)__(?P<exp_name>.+)__(?P<seed>\d+)__\d+", name)
+    config: dict[str, Any] = match.groupdict() if match else {}
+    for _, event in read_events(event_files(folder)[0], b"hyperparameters"):
+        for value in event.summary.value:
+            if value.tag.startswith("hyperparameters") and value.tensor.string_val:
+                table = value.tensor.string_val[0].decode(errors="replace")
+                return config | dict(re.findall(r"^\|(\w+)\|(.*)\|$", table, re.MULTILINE)[1:])
+    return config
+
+
+def _upstream_progress(folder: Path, config: dict[str, Any]) -> tuple[str, int]:
+    """These folders have no status, so a run is finished if it came within a batch of its total."""
+    rows = read_rows(folder, "charts/SPS") or read_rows(folder, "charts/episodic_return")
+    steps = int(rows[-1][0]) if rows else 0
+    try:
+        total = float(config.get("total_timesteps", steps))
+        batch = float(config.get("batch_size", 0)) or float(config.get("num_envs", 1)) * float(
+            config.get("num_steps", 0)
+        )
+    except ValueError:
+        return "unfinished", steps
+    return "finished" if steps > total - max(batch, 0.01 * total) else "unfinished", steps
+
+
+def _read_run(folder: Path, root: Path) -> Record | None:
+    config, summary = read_json(folder / "config.json"), read_json(folder / "summary.json")
+    if "env_id" in config:
+        status = summary.get("status", "running").replace("running", "unfinished")
+        steps = summary.get("global_step", 0)
+    else:
+        config = _upstream_config(folder, root)
+        status, steps = _upstream_progress(folder, config)
+    if not {"env_id", "exp_name"} <= config.keys():
+        return None
+    stamp = folder.name.rpartition("__")[2]
+    created = float(stamp) if stamp.isdigit() else folder.stat().st_mtime
+    tags = config["tags"] if isinstance(config.get("tags"), list) else []
+    readers = partial(_read_curve, folder), partial(_list_metrics, folder)
+    return Record(str(folder), config, tags, status, steps, created, *readers)
+
+
+def local_runs(root: Path, notes: list[str]) -> list[Record]:
+    records = []
+    for name, folders, files in os.walk(root):
+        folders[:] = sorted(folder for folder in folders if not folder.startswith("."))
+        if any(file.startswith("events.out.tfevents.") for file in files):
+            folders.clear()
+            if record := _read_run(Path(name), root):
+                records.append(record)
+            else:
+                notes.append(f"Left out {name}: nothing in it names its environment and experiment.")
+    return records

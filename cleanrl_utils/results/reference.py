@@ -1,0 +1,56 @@
+"""Read published scores from a CSV file."""
+
+import csv
+import io
+import json
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from cleanrl_utils.errors import UsageError
+
+
+class Reference(NamedTuple):
+    env_id: str
+    source: str
+    score: float
+    spread: float | None
+    steps: float | None
+
+
+def read_references(path: str) -> list[Reference]:
+    """The columns env_id and score are needed; source, spread and steps are used if they are there."""
+    try:
+        data = Path(path).expanduser().read_bytes()
+        text = data.decode(json.detect_encoding(data)).lstrip()
+        header = text.partition("\n")[0]
+        reader = csv.DictReader(io.StringIO(text, newline=""), delimiter=max(",;\t", key=header.count))
+        reader.fieldnames = [
+            name.strip().lower().replace(" ", "_").replace("-", "_") for name in reader.fieldnames or ()
+        ]
+        rows = [(reader.line_num, row) for row in reader]
+    except (OSError, UnicodeError, csv.Error) as error:
+        raise UsageError(f"--reference {path} cannot be read ({error}). It must be a CSV file in UTF-8.") from None
+    if not {"env_id", "score"} <= set(reader.fieldnames):
+        raise UsageError(f"--reference {path} needs env_id and score in its first row, which is: {header[:200]}")
+
+    def number(line: int, column: str, text: str) -> float:
+        try:
+            if math.isfinite(value := float(text)):
+                return value
+        except ValueError:
+            pass
+        raise UsageError(f"--reference {path}, line {line}: {column} is {text!r}. Write a number such as -1234.5.")
+
+    references = []
+    for line, row in rows:
+        if any(row.pop(None, ())):
+            raise UsageError(f"--reference {path}, line {line} has more cells than the first row. Quote its commas.")
+        cells = {name: (text or "").strip() for name, text in row.items()}
+        if any(cells.values()):
+            spread, steps = (
+                number(line, name, cells[name]) if cells.get(name) else None for name in ("spread", "steps")
+            )
+            score = number(line, "score", cells["score"])
+            references.append(Reference(cells["env_id"], cells.get("source") or "published", score, spread, steps))
+    return references

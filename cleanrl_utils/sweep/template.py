@@ -1,0 +1,53 @@
+"""Fill in and submit a Slurm script template of CleanRL's kind."""
+
+import re
+import shlex
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from cleanrl_utils.errors import UsageError
+from cleanrl_utils.jobs import JOB_VARIABLE
+from cleanrl_utils.progress import say
+from cleanrl_utils.sweep.job import Job, Settings
+
+
+def fill_template(path: str, jobs: Sequence[Job], workers: int, resources: dict[str, str | None]) -> str:
+    """Task i of the array is environment i // len_seeds with seed i % len_seeds."""
+    try:
+        template = Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"--slurm-template-path cannot be read: {error}") from None
+    env_ids, seeds = dict.fromkeys(job.env_id for job in jobs), dict.fromkeys(str(job.seed) for job in jobs)
+    values = resources | {
+        "array": f"0-{len(jobs) - 1}" + (f"%{workers}" if workers else ""),
+        "command": shlex.join(jobs[0].command),
+        "env_ids": f"({shlex.join(env_ids)})",
+        "seeds": f"({shlex.join(seeds)})",
+        "len_seeds": str(len(seeds)),
+    }
+
+    def value_of(match: re.Match[str]) -> str:
+        if match[1] not in values:
+            raise UsageError(f"{path} holds {match[0]}, but the names that can be filled in are {', '.join(values)}.")
+        if (value := values[match[1]]) is None:
+            raise UsageError(f"{path} holds {match[0]}, which needs --slurm-total-cpus.")
+        return value
+
+    if "{{command}}" not in template:
+        raise UsageError(f"{path} has no {{{{command}}}}, so it would not run --command.")
+    script = re.sub(r"\{\{(\w+)\}\}", value_of, template)
+    header = re.match(r"([ \t]*(#.*)?\n)*", script)  # Slurm reads #SBATCH lines only up to the first command
+    assert header is not None
+    identity = (
+        f"job_ids=({' '.join(job.id for job in jobs)})\nexport {JOB_VARIABLE}=${{job_ids[$SLURM_ARRAY_TASK_ID]}}\n"
+    )
+    return header[0] + identity + script[header.end() :]
+
+
+def submit_script(path: Path, settings: Settings) -> None:
+    Path("slurm/logs").mkdir(parents=True, exist_ok=True)  # CleanRL's templates log there, and Slurm makes no folders
+    result = subprocess.run(["sbatch", "--parsable", path], env=settings.environment(), capture_output=True, text=True)
+    if result.returncode:
+        raise UsageError(f"Slurm refused {path}: {result.stderr.strip()}")
+    say(f"Submitted Slurm job {result.stdout.strip()}. Follow it with squeue.")
