@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from cleanrl_utils.errors import Interrupted, RunError, UsageError, exit_on_error, import_extra, warn
+from cleanrl_utils.errors import Interrupted, UsageError, exit_on_error, import_extra, warn
 from cleanrl_utils.flags import flag, parse_flags
 from cleanrl_utils.jobs import available_cores
 from cleanrl_utils.progress import say
@@ -183,7 +183,4 @@ def launch(args: Args) -> bool:
 
 if __name__ == "__main__":
     with exit_on_error():
-        try:
-            raise SystemExit(0 if launch(parse_flags(Args)) else 1)
-        except OSError as error:
-            raise RunError(f"the launcher cannot go on: {error}. Fix that, and run it again.") from None
+        raise SystemExit(0 if launch(parse_flags(Args)) else 1)

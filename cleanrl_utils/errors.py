@@ -1,5 +1,6 @@
 """The ways a command ends early, and the exit status of each."""
 
+import errno
 import importlib
 import signal
 import sys
@@ -8,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from types import ModuleType
+
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 
 class UsageError(ValueError):
@@ -24,6 +27,12 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal_number: int = signal.SIGINT) -> None:
         super().__init__()
         self.signal_number = signal_number
+
+
+def disk_error(error: OSError, place: object = "a file") -> RunError:
+    return RunError(
+        f"cannot write {error.filename or place}: {error.strerror}. Free some space, or fix the permissions."
+    )
 
 
 def warn(message: str) -> None:
@@ -44,6 +53,11 @@ def exit_on_error() -> Iterator[None]:
         if error.__cause__ is not None:  # raised by the user's code, so they need to see where
             warn("".join(traceback.format_exception(error.__cause__)))
         warn(f"error: {error}")
+        sys.exit(1)
+    except OSError as error:
+        if error.errno not in DISK_ERRORS:
+            raise
+        warn(f"error: {disk_error(error)}")
         sys.exit(1)
     except KeyboardInterrupt as error:
         sys.exit(128 + getattr(error, "signal_number", signal.SIGINT))

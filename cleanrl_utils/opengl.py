@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+from typing import Any
 
 from cleanrl_utils.errors import UsageError
 
@@ -40,3 +41,11 @@ def ensure_opengl() -> None:
         "MuJoCo needs OpenGL for this, and none was found. On Debian or Ubuntu, run: "
         "apt install libegl1 libgl1 libopengl0 libgl1-mesa-dri (or: apt install libosmesa6)"
     )
+
+
+def render_quickly(model: Any, width: int, height: int) -> None:
+    """Turn off shadows, anti-aliasing and reflections, which take most of a frame's time without a GPU."""
+    model.vis.quality.shadowsize = model.vis.quality.offsamples = 0
+    model.mat_reflectance[:] = 0
+    buffer = model.vis.global_
+    buffer.offwidth, buffer.offheight = max(buffer.offwidth, width), max(buffer.offheight, height)

@@ -1,7 +1,6 @@
 """Everything around a training loop: the run folder, logs, evaluation, checkpoints and a clean stop."""
 
 import dataclasses
-import errno
 import json
 import math
 import shlex
@@ -20,7 +19,7 @@ from cleanrl_utils import checkpoint as checkpoints
 from cleanrl_utils import hub, run_folder, video
 from cleanrl_utils.checkpoint import Checkpoint
 from cleanrl_utils.envs.vector import Envs
-from cleanrl_utils.errors import RunError, UsageError, first_line, warn
+from cleanrl_utils.errors import DISK_ERRORS, RunError, UsageError, disk_error, first_line, warn
 from cleanrl_utils.evaluation import Evaluation, evaluate_policy
 from cleanrl_utils.files import file_name, write_bytes, write_json
 from cleanrl_utils.hardware import thread_count
@@ -32,7 +31,6 @@ from cleanrl_utils.seeding import env_seeds, own_random_streams, random_states, 
 from cleanrl_utils.signals import StopSignals
 
 CHECKPOINT_SECONDS = 60
-DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 Summary = dict[str, Any]
 
@@ -142,7 +140,7 @@ class Run:
             write_bytes(copy, self.script.read_bytes())
             self.logger = Logger(self.folder, self.global_step, args, self._config, str(self._identity["run_id"]))
         except OSError as error:
-            raise self._disk_error(error) from None
+            raise disk_error(error, self.folder) from None
         stack.callback(lambda: self.logger.close(self.summary))
         say(f"{'Resuming' if args.resume else 'Run folder'}: {self.folder}")
         say(
@@ -366,8 +364,4 @@ class Run:
             resume = f"{run_folder.command_for(self.script)} --resume {shlex.quote(str(self.folder))}"
             warn(f"Run {self.status}. The checkpoint is at step {self._saved_step:,}. To go on:\n  {resume}")
         if isinstance(error, OSError) and error.errno in DISK_ERRORS:
-            raise self._disk_error(error) from None
-
-    def _disk_error(self, error: OSError) -> RunError:
-        where = error.filename or self.folder
-        return RunError(f"cannot write {where}: {error.strerror}. Free some space, or fix the permissions.")
+            raise disk_error(error, self.folder) from None

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any

@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from cleanrl_utils.envs import tasks
 from cleanrl_utils.errors import UsageError, did_you_mean, first_line, warn
-from cleanrl_utils.opengl import ensure_opengl
+from cleanrl_utils.opengl import ensure_opengl, render_quickly
 from cleanrl_utils.run_args import RunArgs
 
 NEEDS_OPENGL_TO_RESET = {"dm_control/quadruped-escape-v0"}  # it uploads a new terrain to the renderer
@@ -109,11 +109,7 @@ def make_gym_env(args: RunArgs) -> gym.Env:
         raise UsageError(f"{args.env_id} cannot be created ({first_line(error)}). {fix}") from None
     if rendering and (simulation := mujoco_simulation(env)):
         ensure_opengl()
-        model = simulation[0]  # without a GPU, these three effects take most of a frame's time
-        model.vis.quality.shadowsize = model.vis.quality.offsamples = 0
-        model.mat_reflectance[:] = 0
-        model.vis.global_.offwidth = max(model.vis.global_.offwidth, size["width"])
-        model.vis.global_.offheight = max(model.vis.global_.offheight, size["height"])
+        render_quickly(simulation[0], **size)
     return env
 
 

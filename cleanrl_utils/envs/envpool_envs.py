@@ -1,0 +1,82 @@
+"""Step environments with EnvPool's C++ simulators, under the ids that Gymnasium uses."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from cleanrl_utils.envs.registry import make_gym_env
+from cleanrl_utils.envs.vector import Envs, SingleEnv, Step
+from cleanrl_utils.errors import UsageError, first_line, import_extra
+from cleanrl_utils.hardware import thread_count
+from cleanrl_utils.run_args import RunArgs
+
+
+def envpool_id(env_id: str) -> str:
+    """dm_control/ball_in_cup-catch-v0 is BallInCupCatch-v1 there."""
+    if match := re.fullmatch(r"dm_control/(.+)-v0", env_id):
+        return "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", match[1])) + "-v1"
+    return env_id
+
+
+class EnvPoolEnvs(Envs):
+    def __init__(self, args: RunArgs, num_envs: int) -> None:
+        self._envpool = import_extra("envpool", "envpool")
+        self._id = envpool_id(args.env_id)
+        if self._id not in self._envpool.list_all_envs():
+            raise UsageError(f"EnvPool does not have {args.env_id}. Use --env-backend gymnasium.")
+        self._options = args.env_kwargs | {"num_envs": num_envs, "num_threads": min(num_envs, thread_count(args))}
+        if args.max_episode_steps:
+            self._options["max_episode_steps"] = args.max_episode_steps
+        try:
+            with warnings.catch_warnings(action="ignore"):  # about the precision of its own bounds
+                spec = self._envpool.make_spec(self._id, **self._options)
+                space, action_space = spec.observation_space, spec.action_space
+        except Exception as error:
+            raise UsageError(
+                f"EnvPool cannot create {args.env_id} ({first_line(error)}). Check --env-kwargs."
+            ) from None
+        self.max_episode_steps = spec.config.max_episode_steps
+        self._pool: Any = None
+        # dm_control's own order of keys is EnvPool's too.
+        self._keys = list(space) if isinstance(space, gym.spaces.Dict) else None
+        flat = gym.spaces.Box(-np.inf, np.inf, (gym.spaces.flatdim(space),), space.dtype or np.float64)
+        super().__init__(num_envs, flat, action_space)
+
+    def _flatten(self, obs: Any) -> np.ndarray:
+        parts = [obs] if self._keys is None else [obs[key] for key in self._keys]
+        return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
+
+    def _reset(self, seeds: Sequence[int]) -> np.ndarray:
+        self.close()
+        with warnings.catch_warnings(action="ignore"):  # a pool takes its seeds only when it is made
+            self._pool = self._envpool.make_gymnasium(self._id, seed=list(seeds), **self._options)
+        return self._flatten(self._pool.reset()[0])
+
+    def _step(self, actions: np.ndarray) -> Step:
+        obs, reward, terminated, truncated, _ = self._pool.step(actions.astype(self.action_space.dtype))
+        obs = final_obs = self._flatten(obs)
+        if len(ended := np.flatnonzero(terminated | truncated)):  # left alone, it would spend the next step resetting
+            obs = obs.copy()
+            obs[ended] = self._flatten(self._pool.reset(ended.astype(np.int32))[0])
+        return Step(obs, reward.astype(np.float64), terminated, truncated, final_obs)
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+            self._pool = None
+
+
+def make_batch(args: RunArgs) -> Envs:
+    return EnvPoolEnvs(args, args.num_envs)
+
+
+def make_single(args: RunArgs) -> gym.Env:
+    """EnvPool cannot show its simulation, so videos and 3D views play Gymnasium's version of the task."""
+    if "render_mode" in args.env_kwargs:
+        return make_gym_env(args)
+    envs = EnvPoolEnvs(args, 1)
+    return SingleEnv(envs, envs.max_episode_steps)

@@ -1,0 +1,221 @@
+"""Step MuJoCo Playground's JAX environments.
+
+Playground's own wrappers reset every episode to one cached state and drop its last observation, so the time limit and
+the resets are done here.
+"""
+
+import functools
+import json
+import os
+import sys
+from abc import abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from cleanrl_utils.envs.vector import Envs, SingleEnv, Step
+from cleanrl_utils.errors import UsageError, did_you_mean, first_line, import_extra
+from cleanrl_utils.files import cache_folder
+from cleanrl_utils.hardware import thread_count
+from cleanrl_utils.opengl import ensure_opengl, render_quickly
+
+
+class Task:
+    """A Playground environment as pure functions of a (state, key) pair, for one environment and for a batch."""
+
+    def __init__(self, env: Any, episode_length: int, action_repeat: int) -> None:
+        import jax
+        import jax.numpy as jnp
+
+        self.env, self.episode_length, self.action_repeat = env, episode_length, action_repeat
+
+        def settled(state: Any) -> Any:  # JAX compiles again whenever a weakly typed number becomes an array
+            return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), state)
+
+        def observe(state: Any) -> Any:  # a dict's entries are joined in the order of their keys
+            return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(state.obs)])
+
+        def reset(key: Any) -> tuple[Any, Any]:
+            key, own = jax.random.split(key)
+            state = settled(env.reset(own))
+            return (state, key), observe(state)
+
+        def step(pair: Any, action: Any) -> tuple[Any, Any, Any, Any]:
+            (state, key), reward, done = pair, 0.0, False
+            for _ in range(action_repeat):
+                state = env.step(state, action)
+                reward, done = reward + state.reward, done | (state.done > 0)
+            return (settled(state), key), observe(state), reward, done
+
+        def reset_if(pair: Any, ended: Any) -> tuple[Any, Any]:
+            return jax.lax.cond(ended, lambda: reset(pair[1]), lambda: (pair, observe(pair[0])))
+
+        self.new_key = jax.random.PRNGKey
+        self.obs_size = jax.eval_shape(reset, self.new_key(0))[1].shape[0]
+        self.reset, self.step = jax.jit(reset), jax.jit(step)
+        self.reset_all, self.step_all, self.reset_some = (jax.jit(jax.vmap(f)) for f in (reset, step, reset_if))
+
+
+@functools.cache
+def _load_task(env_id: str, overrides: str, assets: str | None) -> Task:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU
+    with redirect_stdout(sys.stderr):
+        registry = import_extra("mujoco_playground", "playground").registry
+    import jax
+    from etils import epath
+    from mujoco_playground._src import mjx_env
+
+    if not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
+    if env_id not in registry.ALL_ENVS:
+        hint = did_you_mean(env_id, registry.ALL_ENVS) or " Its ids look like CartpoleBalance."
+        raise UsageError(f"Playground does not have {env_id}.{hint}")
+    if assets is not None:
+        if not Path(assets).expanduser().is_dir():
+            raise UsageError(f"--playground-assets {assets} is not a folder. Give a copy of MuJoCo Menagerie.")
+        mjx_env.MENAGERIE_PATH = epath.Path(Path(assets).expanduser().absolute())
+    try:
+        env = registry.load(env_id, config_overrides={"impl": "jax"} | json.loads(overrides))
+    except Exception as error:
+        raise UsageError(
+            f"Playground cannot create {env_id} ({first_line(error)}). Check --env-kwargs. If robot assets are "
+            "missing and cannot be downloaded, give a copy of MuJoCo Menagerie with --playground-assets."
+        ) from None
+    return Task(env, env._config.episode_length, env._config.get("action_repeat", 1))
+
+
+class PlaygroundEnvs(Envs):
+    """Keeps the time limit. Subclasses advance and restart the simulations."""
+
+    def __init__(self, args: Any, num_envs: int) -> None:
+        overrides = {name: value for name, value in args.env_kwargs.items() if name != "render_mode"}
+        self.task = task = _load_task(args.env_id, json.dumps(overrides, sort_keys=True), args.playground_assets)
+        self.max_episode_steps = args.max_episode_steps or task.episode_length // task.action_repeat
+        observations = gym.spaces.Box(-np.inf, np.inf, (task.obs_size,), np.float32)
+        super().__init__(num_envs, observations, gym.spaces.Box(-1, 1, (task.env.action_size,), np.float32))
+
+    @abstractmethod
+    def _start(self, keys: list[Any]) -> Any: ...
+
+    @abstractmethod
+    def _advance(self, actions: np.ndarray) -> Sequence[Any]: ...
+
+    @abstractmethod
+    def _restart(self, ended: np.ndarray) -> Any: ...
+
+    def _reset(self, seeds: Sequence[int]) -> np.ndarray:
+        self._ages = np.zeros(self.num_envs, np.int64)
+        return np.array(self._start([self.task.new_key(seed) for seed in seeds]))
+
+    def _step(self, actions: np.ndarray) -> Step:
+        final_obs, reward, terminated = map(np.array, self._advance(actions.astype(np.float32)))
+        self._ages += 1
+        truncated = self._ages >= self.max_episode_steps
+        obs = final_obs.copy()
+        if (ended := terminated | truncated).any():
+            obs[ended], self._ages[ended] = self._restart(ended), 0
+        return Step(obs, reward.astype(np.float64), terminated, truncated, final_obs)
+
+    def close(self) -> None:
+        pass
+
+
+class VmapEnvs(PlaygroundEnvs):
+    """One jitted batch: the way to use an accelerator."""
+
+    def _start(self, keys: list[Any]) -> Any:
+        self._pairs, obs = self.task.reset_all(np.stack(keys))
+        return obs
+
+    def _advance(self, actions: np.ndarray) -> Sequence[Any]:
+        self._pairs, *results = self.task.step_all(self._pairs, actions)
+        return results
+
+    def _restart(self, ended: np.ndarray) -> Any:
+        self._pairs, obs = self.task.reset_some(self._pairs, ended)
+        return np.asarray(obs)[ended]
+
+
+class ParallelEnvs(PlaygroundEnvs):
+    """Each environment is stepped alone, on a worker thread. Compiled JAX code runs without the GIL."""
+
+    def __init__(self, args: Any, num_envs: int) -> None:
+        super().__init__(args, num_envs)
+        self._workers = ThreadPoolExecutor(min(num_envs, thread_count(args)))
+
+    def _start(self, keys: list[Any]) -> Any:
+        pairs, obs = zip(*map(self.task.reset, keys))
+        self.pairs, self.stepped_pair = list(pairs), None
+        return obs
+
+    def _advance(self, actions: np.ndarray) -> Sequence[Any]:
+        def step(pair: Any, action: np.ndarray) -> Any:
+            pair, *results = self.task.step(pair, action)
+            return pair, *map(np.asarray, results)
+
+        pairs, *results = zip(*self._workers.map(step, self.pairs, actions))
+        self.pairs, self.stepped_pair = list(pairs), pairs[0]
+        return results
+
+    def _restart(self, ended: np.ndarray) -> Any:
+        fresh = {index: self.task.reset(self.pairs[index][1]) for index in np.flatnonzero(ended)}
+        for index, (pair, _) in fresh.items():
+            self.pairs[index] = pair
+        return [obs for _, obs in fresh.values()]
+
+    def close(self) -> None:
+        self._workers.shutdown()
+
+
+class PlaygroundEnv(SingleEnv):
+    """One environment, with the `model`, `data` and `dt` that videos and 3D views read."""
+
+    envs: ParallelEnvs
+
+    def __init__(self, args: Any) -> None:
+        rendering = "render_mode" in args.env_kwargs
+        if rendering or args.capture_video:
+            ensure_opengl()  # before Playground imports MuJoCo
+        envs = ParallelEnvs(args, 1)
+        super().__init__(envs, envs.max_episode_steps, self._draw_frame if rendering else None)
+        import mujoco
+
+        self.model, self.dt = envs.task.env.mj_model, envs.task.env.dt * envs.task.action_repeat
+        self._data, self._renderer = mujoco.MjData(self.model), None
+        if rendering:
+            width, height = args.video_size, args.video_size * 3 // 4
+            render_quickly(self.model, width, height)
+            self._renderer = mujoco.Renderer(self.model, height, width)
+
+    @property
+    def data(self) -> Any:
+        if hasattr(self.envs, "pairs"):  # the pose after the last step, not after the reset that may have followed it
+            pose = (self.envs.stepped_pair or self.envs.pairs[0])[0].data
+            self._data.qpos, self._data.mocap_pos, self._data.mocap_quat = pose.qpos, pose.mocap_pos, pose.mocap_quat
+        return self._data
+
+    def _draw_frame(self) -> np.ndarray:
+        import mujoco
+
+        assert self._renderer is not None
+        mujoco.mj_forward(self.model, data := self.data)
+        self._renderer.update_scene(data, camera=0 if self.model.ncam else -1)
+        return self._renderer.render()
+
+    def close(self) -> None:
+        if self._renderer is not None:
+            self._renderer.close()
+        super().close()
+
+
+def make_batch(args: Any) -> Envs:
+    return (VmapEnvs if args.batch_mode == "vmap" and args.num_envs > 1 else ParallelEnvs)(args, args.num_envs)
+
+
+def make_single(args: Any) -> gym.Env:
+    return PlaygroundEnv(args)

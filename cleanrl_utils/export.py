@@ -1,0 +1,106 @@
+"""Export a trained policy to ONNX, with normalisation and action scaling inside, or publish its checkpoint.
+
+python -m cleanrl_utils.export RUN_DIR --out policy.onnx
+"""
+
+import logging
+import warnings
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from cleanrl_utils import hub
+from cleanrl_utils.errors import RunError, UsageError, exit_on_error, first_line, import_extra
+from cleanrl_utils.evaluation import episode_seeds, play
+from cleanrl_utils.files import write_bytes
+from cleanrl_utils.flags import parse_flags
+from cleanrl_utils.trained import PolicyArgs, Trained, check_output, open_trained
+
+TOLERANCE = 1e-5
+STEPS_CHECKED = 100
+
+
+@dataclass(kw_only=True)
+class Args(PolicyArgs):
+    """Export a trained policy to ONNX, or publish its checkpoint."""
+
+    out: str | None = None  # the ONNX file; by default policy.onnx, or none with --upload-model
+    overwrite: bool = False  # replace the file if it exists
+    upload_model: bool = False  # publish the checkpoint and a model card on the Hugging Face Hub
+    hf_entity: str = ""  # Hugging Face user or organisation; by default the one logged in
+
+
+def real_inputs(trained: Trained) -> dict[str, torch.Tensor]:
+    """Observations that the policy meets, with its state at each if it has one."""
+    with closing(trained.make_env()) as env:
+        moments = list(play(trained.policy, env, episode_seeds(trained.args.seed, 1)[0], STEPS_CHECKED))
+    obs = torch.from_numpy(np.stack([moment.obs for moment in moments]))
+    inputs = {"obs": obs if obs.dtype == torch.uint8 and obs.ndim == 4 else obs.float()}
+    if moments[0].state is not None:
+        inputs["state"] = torch.tensor(np.concatenate([moment.state for moment in moments]))
+    return inputs
+
+
+def to_onnx(policy: Any, inputs: dict[str, torch.Tensor]) -> bytes:
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):  # they warn of packages that we do not use
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            policy,
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            output_names=["action", "next_state"][: len(inputs)],
+            dynamic_shapes=[{0: "batch"}] * len(inputs),
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with the paths of this machine
+    return model.SerializeToString()
+
+
+def largest_error(model: bytes, policy: Any, inputs: dict[str, torch.Tensor]) -> float:
+    """Between the file's actions under onnxruntime and ours, relative to the largest action where that is above 1."""
+    session = import_extra("onnxruntime", "export").InferenceSession(model, providers=["CPUExecutionProvider"])
+    feed = {entry.name: inputs[entry.name].numpy() for entry in session.get_inputs()}
+    ours = policy(*inputs.values())
+    ours = (ours[0] if isinstance(ours, tuple) else ours).numpy()
+    return float(np.abs(session.run(["action"], feed)[0] - ours).max() / max(1, np.abs(ours).max()))
+
+
+def export(args: Args) -> None:
+    if args.upload_model:
+        hub.check_login()
+    trained = open_trained(args)
+    if args.out or not args.upload_model:
+        out = Path(args.out or "policy.onnx").expanduser()
+        if out.suffix.lower() != ".onnx":
+            raise UsageError(f"--out must end in .onnx, and {out.name} does not.")
+        for module in ("onnx", "onnxscript", "onnxruntime"):
+            import_extra(module, "export")
+        check_output(out, args.overwrite)
+        inputs = real_inputs(trained)
+        try:
+            model = to_onnx(trained.policy, inputs)
+        except torch.onnx.OnnxExporterError as error:
+            raise RunError(f"this policy cannot be exported ({first_line(error.__cause__ or error)}).") from None
+        if not (difference := largest_error(model, trained.policy, inputs)) <= TOLERANCE:
+            raise RunError(
+                f"the exported actions differ from the policy's by {difference:.1e}, so nothing was written."
+            )
+        write_bytes(out, model)
+        shapes = ", ".join(f"{name} [batch, {str(list(value.shape[1:]))[1:]}" for name, value in inputs.items())
+        print(f"Wrote {out}. It takes {shapes}. On {len(inputs['obs'])} steps, its largest error is {difference:.1e}.")
+    if args.upload_model:
+        trained.args.hf_entity = args.hf_entity
+        print(f"Uploaded to {hub.upload(Path(args.run_dir), trained.args)}")
+
+
+if __name__ == "__main__":
+    with exit_on_error():
+        export(parse_flags(Args))

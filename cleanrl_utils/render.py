@@ -1,0 +1,80 @@
+"""Show what a policy does: as a video, a 3D page, a notebook, or pictures of what its convolutions see.
+
+python -m cleanrl_utils.render RUN_DIR --out policy.mp4
+"""
+
+import dataclasses
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from cleanrl_utils import video
+from cleanrl_utils.checks import check_args
+from cleanrl_utils.errors import UsageError, exit_on_error
+from cleanrl_utils.files import replacing, write_bytes
+from cleanrl_utils.flags import parse_flags
+from cleanrl_utils.pictures import draw_pictures
+from cleanrl_utils.seeding import own_random_streams
+from cleanrl_utils.trained import PolicyArgs, Trained, check_output, check_positive, open_trained
+from cleanrl_utils.viewer import notebook
+from cleanrl_utils.viewer.page import build_page
+from cleanrl_utils.viewer.replay import record_replay
+
+
+@dataclass(kw_only=True)
+class Args(PolicyArgs):
+    """Show what a trained policy does."""
+
+    out: str = "policy.mp4"  # .mp4 or .gif (video), .html or .ipynb (3D, for MuJoCo), .png (what a CNN sees)
+    overwrite: bool = False  # replace the file if it exists
+    episodes: int = 1  # episodes to show
+    deterministic: bool = True  # take the likeliest action; --no-deterministic samples
+    max_steps: int | None = None  # cap on an episode; by default the run's own
+    video_size: int = 480  # longest side of a video frame, in pixels
+    video_stride: int | None = None  # steps between video frames; by default about 15 frames a second
+    rollout_mode: Literal["saved", "live"] = "saved"  # a notebook embeds the episodes, or plays them when it is run
+
+
+def write_pictures(trained: Trained, paths: dict[str, Path]) -> None:
+    with closing(trained.make_env()) as env:
+        for name, image in draw_pictures(trained.policy, env, trained.args.seed).items():
+            with replacing(paths[name]) as temporary:
+                image.save(temporary)
+
+
+def render(args: Args) -> list[Path]:
+    out = Path(args.out).expanduser()
+    kind = out.suffix.lower()
+    if kind not in (".mp4", ".gif", ".html", ".ipynb", ".png"):
+        raise UsageError(f"--out must end in .mp4, .gif, .html, .ipynb or .png, and {out.name} does not.")
+    if args.rollout_mode == "live" and kind != ".ipynb":
+        raise UsageError("--rollout-mode live is for notebooks. Give an --out that ends in .ipynb.")
+    check_positive(args, "episodes", "max_steps")
+    trained = open_trained(args)
+    cap = args.max_steps or trained.args.eval_max_steps
+    sizes = {"video_size": args.video_size, "video_stride": args.video_stride, "eval_max_steps": cap}
+    trained.args = dataclasses.replace(trained.args, **sizes)
+    check_args(trained.args)
+    pictures = {name: out.with_stem(f"{out.stem}-{name}") for name in ("activations", "importance")}
+    paths = list(pictures.values()) if kind == ".png" else [out]
+    for path in paths:
+        check_output(path, args.overwrite)
+
+    with own_random_streams(trained.args.seed):
+        if kind == ".png":
+            write_pictures(trained, pictures)
+        elif kind == ".html":
+            write_bytes(out, build_page(record_replay(trained, args.episodes, cap, args.deterministic)).encode())
+        elif kind == ".ipynb":
+            live = args.rollout_mode == "live"
+            write_bytes(out, notebook.build(trained, args, args.episodes, cap, args.deterministic, live).encode())
+        else:
+            with closing(video.open_camera(trained.make_env, trained.args)) as env:
+                video.record(trained.policy, env, out, trained.args, args.episodes, deterministic=args.deterministic)
+    return paths
+
+
+if __name__ == "__main__":
+    with exit_on_error():
+        print("Wrote", *render(parse_flags(Args)))
