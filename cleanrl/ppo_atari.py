@@ -144,15 +144,15 @@ class Agent(nn.Module):
 
     def __init__(self, observation_space: gym.spaces.Box, action_space: gym.spaces.Discrete, args: Args) -> None:
         super().__init__()
-        self.bfloat16 = bool(args.bfloat16)
+        self.use_bfloat16 = bool(args.bfloat16)
         self.convolutions, features = make_convolutions(args.cnn_kind, observation_space.shape)
         self.hidden = layer_init(nn.Linear(features, 512))
         self.actor = layer_init(nn.Linear(512, int(action_space.n)), 0.01)  # a small gain starts the policy uniform
         self.critic = layer_init(nn.Linear(512, 1), 1.0)
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:  # [batch, 4, 84, 84] -> logits, values
-        with torch.autocast(frames.device.type, torch.bfloat16, enabled=self.bfloat16):
-            features = self.hidden(self.convolutions(scale_frames(frames, self.bfloat16))).relu().float()
+        with torch.autocast(frames.device.type, torch.bfloat16, enabled=self.use_bfloat16):
+            features = self.hidden(self.convolutions(scale_frames(frames, self.use_bfloat16))).relu().float()
         return self.actor(features), self.critic(features).squeeze(-1)
 
 
@@ -351,7 +351,7 @@ class Policy(nn.Module):
 
     def __init__(self, agent: Agent) -> None:
         super().__init__()
-        self.agent, agent.bfloat16 = agent, False
+        self.agent, agent.use_bfloat16 = agent, False
 
     def outputs(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """The raw policy output and the value, from which the pictures are drawn."""

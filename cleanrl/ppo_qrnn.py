@@ -424,7 +424,7 @@ class Agent(nn.Module):
 
     def __init__(self, observation_space: gym.spaces.Box, action_space: Any, args: Args) -> None:
         super().__init__()
-        self.pixels, self.bfloat16 = is_pixels(observation_space), bool(args.bfloat16)
+        self.pixels, self.use_bfloat16 = is_pixels(observation_space), bool(args.bfloat16)
         inputs, width = observation_space.shape[0], args.rnn_size or (512 if self.pixels else 64)
         if self.pixels:
             self.convolutions, inputs = make_convolutions(args.cnn_kind, observation_space.shape)
@@ -445,8 +445,8 @@ class Agent(nn.Module):
         """From obs [steps, envs, ...] to the raw policy outputs, the values [steps, envs] and the next state."""
         x, next_states = obs, []
         if self.pixels:
-            with torch.autocast(obs.device.type, torch.bfloat16, enabled=self.bfloat16):
-                x = self.convolutions(scale_frames(obs.flatten(0, 1), self.bfloat16))
+            with torch.autocast(obs.device.type, torch.bfloat16, enabled=self.use_bfloat16):
+                x = self.convolutions(scale_frames(obs.flatten(0, 1), self.use_bfloat16))
             x = x.float().unflatten(0, starts.shape)
         features = None
         for layer, layer_state in zip(self.layers, state.split(self.state_sizes, -1)):
@@ -674,7 +674,7 @@ class Policy(nn.Module):
 
     def __init__(self, agent: Agent, normalizer: dict[str, Any], norm_obs: bool) -> None:
         super().__init__()
-        self.agent, self.norm_obs, agent.bfloat16 = agent, norm_obs and not agent.pixels, False
+        self.agent, self.norm_obs, agent.use_bfloat16 = agent, norm_obs and not agent.pixels, False
         self.mean, self.std = nn.Buffer(normalizer["mean"]), nn.Buffer((normalizer["var"] + 1e-8).sqrt())
 
     def initial_state(self, batch_size: int) -> Tensor:

@@ -56,7 +56,7 @@ def _parse_json(text: str) -> Any:
     return json.loads(text, object_pairs_hook=_unique)
 
 
-PARSERS = {".yaml": _parse_yaml, ".yml": _parse_yaml, ".toml": tomllib.loads, ".json": _parse_json}
+PARSERS: dict[str, Any] = {".yaml": _parse_yaml, ".yml": _parse_yaml, ".toml": tomllib.loads, ".json": _parse_json}
 
 
 def read_config(path: str | Path) -> dict[str, Any]:

@@ -68,4 +68,4 @@ def _resumed(cls: type[A], given: dict[str, Any], script: Path) -> A:
         raise UsageError(f"a resumed run cannot change {changes}. Leave that out, or start a new run.")
     if given.get("total_timesteps", stored["total_timesteps"]) < stored["total_timesteps"]:
         raise UsageError(f"a resumed run can only raise --total-timesteps, which was {stored['total_timesteps']}.")
-    return cls(**stored | given | {"resume": str(path.parent)})
+    return dataclasses.replace(cls(**stored | given), resume=str(path.parent))

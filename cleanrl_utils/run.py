@@ -356,8 +356,8 @@ class Run:
         try:
             if self.global_step or self.status == "interrupted":
                 self._save()
-        except OSError as disk_error:
-            warn(f"No new checkpoint could be written: {disk_error.strerror}.")
+        except OSError as problem:
+            warn(f"No new checkpoint could be written: {problem.strerror}.")
         with suppress(OSError):
             self._write_summary()
         if self._saved_step is not None:

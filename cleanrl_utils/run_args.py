@@ -4,9 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 # Flags, of any script, that leave the learning problem alone. A resume may change them, and a comparison ignores them.
-BOOKKEEPING = frozenset(
-    ["config", "resume", "runs_dir", "tags", "cuda", "device", "num_threads", "torch_deterministic", "compile", "bfloat16", "batch_mode", "playground_assets", "eval_interval", "eval_episodes", "eval_max_steps", "checkpoint_interval", "picture_interval", "save_model", "upload_model", "hf_entity", "track", "wandb_project_name", "wandb_entity", "wandb_group", "capture_video", "video_clips", "video_size", "video_stride", "video_max_frames"]
-)
+BOOKKEEPING = {
+    "config", "resume", "runs_dir", "tags", "cuda", "device", "num_threads", "torch_deterministic", "compile",
+    "bfloat16", "batch_mode", "playground_assets", "eval_interval", "eval_episodes", "eval_max_steps",
+    "checkpoint_interval", "picture_interval", "save_model", "upload_model", "hf_entity", "track", "wandb_project_name",
+    "wandb_entity", "wandb_group", "capture_video", "video_clips", "video_size", "video_stride", "video_max_frames",
+}  # fmt: skip
 
 
 @dataclass(kw_only=True)

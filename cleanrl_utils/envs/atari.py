@@ -41,7 +41,7 @@ class AtariEnvs(Envs):
         if unknown := args.env_kwargs.keys() - {*GAME_OPTIONS, "render_mode"}:
             raise UsageError(f"--env-kwargs for Atari may set {' and '.join(GAME_OPTIONS)}, not {', '.join(unknown)}.")
         game = find_spec(args.env_id).kwargs | args.env_kwargs
-        options = {name: game[name] for name in GAME_OPTIONS} | {
+        options: dict[str, Any] = {name: game[name] for name in GAME_OPTIONS} | {
             "repeat_action_probability": sticky,
             "reward_clipping": False,
             "autoreset_mode": gym.vector.AutoresetMode.SAME_STEP,
@@ -55,7 +55,7 @@ class AtariEnvs(Envs):
         self._games = [AtariVectorEnv(game["game"], num_envs, **options, **preprocessing)]
         if "render_mode" in args.env_kwargs:
             # The native environment cannot render. A twin with the same seed and actions plays the game in colour.
-            screen = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
+            screen: dict[str, Any] = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
             self._games.append(AtariVectorEnv(game["game"], num_envs, **options, **preprocessing | screen))
         super().__init__(num_envs, self._games[0].single_observation_space, self._games[0].single_action_space)
 

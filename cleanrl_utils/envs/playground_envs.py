@@ -70,7 +70,7 @@ def _load_task(env_id: str, overrides: str, assets: str | None) -> Task:
     from etils import epath
     from mujoco_playground._src import mjx_env
 
-    if not jax.config.jax_compilation_cache_dir:
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
     if env_id not in registry.ALL_ENVS:
         hint = did_you_mean(env_id, registry.ALL_ENVS) or " Its ids look like CartpoleBalance."
