@@ -53,6 +53,7 @@ class Args(RunArgs):
     target_kl: float | None = None  # end an update after an epoch whose KL divergence passes this
 
     cnn_kind: Literal["normal", "large", "grouped"] = "normal"  # the convolutions; normal is the Nature DQN's
+    norm_obs: bool = True  # subtract the running mean frame; without it, frames are only scaled to 0..1
     episodic_life: bool = True  # a lost life ends the learner's episode, while the game goes on
     clip_rewards: bool = True  # learn from the sign of each reward
     repeat_action_probability: float | None = None  # sticky actions; by default the id's own: 0 (v4) or 0.25 (v5)
@@ -134,9 +135,28 @@ def make_convolutions(kind: str, frame_shape: tuple[int, ...]) -> tuple[nn.Seque
     return layers.to(memory_format=torch.channels_last), features  # type: ignore[call-overload]
 
 
-def scale_frames(frames: Tensor, bfloat16: bool) -> Tensor:  # [batch, channels, height, width]
-    """From 0..255 to 0..1, with the channels last in memory, where convolutions are fastest."""
-    return frames.to(torch.bfloat16 if bfloat16 else torch.float32, memory_format=torch.channels_last) / 255
+class FrameScaler(nn.Module):
+    """From 0..255 to the network's input: 0..1, or with `centre` the difference from the mean frame so far.
+
+    A bright, still background drowns a ball of four pixels and drives ReLUs dead. Centring leaves only what moves.
+    """
+
+    def __init__(self, frame_shape: tuple[int, ...], centre: bool) -> None:
+        super().__init__()
+        self.centre, self.unit = centre, 64 if centre else 255
+        self.mean = nn.Buffer(torch.zeros(1, *frame_shape).to(memory_format=torch.channels_last))
+        self.count = nn.Buffer(torch.zeros(()))
+
+    def learn(self, frames: Tensor) -> None:
+        """Called between rollouts only, so that an update sees the same input as the rollout did."""
+        if self.centre:
+            self.count += 1
+            self.mean.lerp_(frames.float().mean(0, keepdim=True), 1 / self.count)
+
+    def forward(self, frames: Tensor, bfloat16: bool) -> Tensor:  # [batch, channels, height, width]
+        dtype = torch.bfloat16 if bfloat16 else torch.float32  # both hold whole grey levels exactly
+        frames = frames.to(dtype, memory_format=torch.channels_last, copy=True)  # the fastest layout for convolutions
+        return frames.sub_(self.mean.round().to(dtype)).div_(self.unit)
 
 
 class Agent(nn.Module):
@@ -145,6 +165,7 @@ class Agent(nn.Module):
     def __init__(self, observation_space: gym.spaces.Box, action_space: gym.spaces.Discrete, args: Args) -> None:
         super().__init__()
         self.use_bfloat16 = bool(args.bfloat16)
+        self.frame_scaler = FrameScaler(observation_space.shape, args.norm_obs)
         self.convolutions, features = make_convolutions(args.cnn_kind, observation_space.shape)
         self.hidden = layer_init(nn.Linear(features, 512))
         self.actor = layer_init(nn.Linear(512, int(action_space.n)), 0.01)  # a small gain starts the policy uniform
@@ -152,7 +173,7 @@ class Agent(nn.Module):
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:  # [batch, 4, 84, 84] -> logits, values
         with torch.autocast(frames.device.type, torch.bfloat16, enabled=self.use_bfloat16):
-            features = self.hidden(self.convolutions(scale_frames(frames, self.use_bfloat16))).relu().float()
+            features = self.hidden(self.convolutions(self.frame_scaler(frames, self.use_bfloat16))).relu().float()
         return self.actor(features), self.critic(features).squeeze(-1)
 
 
@@ -395,6 +416,7 @@ def train(args: Args) -> Summary:
                 optimizer.param_groups[0]["lr"] = learning_rate
                 clip_coef = torch.tensor(args.clip_coef * (remaining if args.anneal_clip else 1.0), device=device)
 
+                agent.frame_scaler.learn(obs)
                 rollout = collect_rollout(agent, envs, obs, args)
                 obs = rollout.obs[-1]
                 if args.entropy_reward_scale:

@@ -38,7 +38,7 @@ class Args(RunArgs):
     num_minibatches: int = 8  # gradient steps in an epoch
     update_epochs: int = 6  # passes over each rollout
 
-    learning_rate: float = 7e-4  # Adam's step size
+    learning_rate: float | None = None  # Adam's step size; by default 7e-4, and less above 6 action dimensions
     critic_lr_scale: float = 2.0  # the critic's step size, as a multiple of --learning-rate
     anneal_lr: bool = True  # lower the step size linearly to 0
     gamma: float = 0.995  # discount factor
@@ -425,6 +425,8 @@ def train(args: Args) -> Summary:
     seed_everything(args.seed)
 
     with make_batch(make_env, args) as envs:
+        if args.learning_rate is None:  # one step moves every action dimension, and their KL divergences add up
+            args.learning_rate = 7e-4 * min(1.0, math.sqrt(6 / math.prod(envs.action_space.shape)))
         agent = Agent(envs.observation_space, envs.action_space, args).to(device)
         actor_weights = [*agent.actor_mean.parameters(), agent.actor_logstd]
         groups = [{"params": actor_weights}, {"params": list(agent.critic.parameters())}]

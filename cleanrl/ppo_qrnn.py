@@ -62,7 +62,7 @@ class Args(RunArgs):
     init_logstd: float = -0.5  # log of the action noise's standard deviation at the start
     anneal_std: bool = True  # keep the learned noise in a band that falls linearly to --final-std
     final_std: float = 0.05  # the top of that band at the end
-    norm_obs: bool = True  # standardise observations by their running mean and variance
+    norm_obs: bool = True  # standardise vectors by their running mean and variance, and centre images
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
     rescale_actions: bool = True  # map the policy's [-1, 1] onto the action bounds
 
@@ -334,9 +334,28 @@ def make_convolutions(kind: str, frame_shape: tuple[int, ...]) -> tuple[nn.Seque
     return layers.to(memory_format=torch.channels_last), features  # type: ignore[call-overload]
 
 
-def scale_frames(frames: Tensor, bfloat16: bool) -> Tensor:  # [batch, channels, height, width]
-    """From 0..255 to 0..1, with the channels last in memory, where convolutions are fastest."""
-    return frames.to(torch.bfloat16 if bfloat16 else torch.float32, memory_format=torch.channels_last) / 255
+class FrameScaler(nn.Module):
+    """From 0..255 to the network's input: 0..1, or with `centre` the difference from the mean frame so far.
+
+    A bright, still background drowns a ball of four pixels and drives ReLUs dead. Centring leaves only what moves.
+    """
+
+    def __init__(self, frame_shape: tuple[int, ...], centre: bool) -> None:
+        super().__init__()
+        self.centre, self.unit = centre, 64 if centre else 255
+        self.mean = nn.Buffer(torch.zeros(1, *frame_shape).to(memory_format=torch.channels_last))
+        self.count = nn.Buffer(torch.zeros(()))
+
+    def learn(self, frames: Tensor) -> None:
+        """Called between rollouts only, so that an update sees the same input as the rollout did."""
+        if self.centre:
+            self.count += 1
+            self.mean.lerp_(frames.float().mean(0, keepdim=True), 1 / self.count)
+
+    def forward(self, frames: Tensor, bfloat16: bool) -> Tensor:  # [batch, channels, height, width]
+        dtype = torch.bfloat16 if bfloat16 else torch.float32  # both hold whole grey levels exactly
+        frames = frames.to(dtype, memory_format=torch.channels_last, copy=True)  # the fastest layout for convolutions
+        return frames.sub_(self.mean.round().to(dtype)).div_(self.unit)
 
 
 def categorical_sample(logits: Tensor) -> Tensor:  # [..., choices] -> [...]
@@ -427,6 +446,7 @@ class Agent(nn.Module):
         self.pixels, self.use_bfloat16 = is_pixels(observation_space), bool(args.bfloat16)
         inputs, width = observation_space.shape[0], args.rnn_size or (512 if self.pixels else 64)
         if self.pixels:
+            self.frame_scaler = FrameScaler(observation_space.shape, args.norm_obs)
             self.convolutions, inputs = make_convolutions(args.cnn_kind, observation_space.shape)
         layers: list[Any] = []
         for size in range(inputs, inputs + args.rnn_layers * width, width):
@@ -446,7 +466,7 @@ class Agent(nn.Module):
         x, next_states = obs, []
         if self.pixels:
             with torch.autocast(obs.device.type, torch.bfloat16, enabled=self.use_bfloat16):
-                x = self.convolutions(scale_frames(obs.flatten(0, 1), self.use_bfloat16))
+                x = self.convolutions(self.frame_scaler(obs.flatten(0, 1), self.use_bfloat16))
             x = x.float().unflatten(0, starts.shape)
         features = None
         for layer, layer_state in zip(self.layers, state.split(self.state_sizes, -1)):
@@ -756,6 +776,8 @@ def train(args: Args) -> Summary:
                 clip_coef = torch.tensor(args.clip_coef * (remaining if args.anneal_clip else 1.0), device=device)
                 if args.anneal_std and isinstance(agent.actor, GaussianHead):
                     narrow_noise(agent.actor.logstd, remaining, args)
+                if agent.pixels:
+                    agent.frame_scaler.learn(position.obs)
 
                 rollout, position = collect_rollout(agent, envs, position, normalizer, reward_scaler, args)
                 if args.entropy_reward_scale:

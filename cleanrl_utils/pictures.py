@@ -28,9 +28,12 @@ def _image(pixels: np.ndarray) -> Image.Image:
 
 
 @torch.no_grad()
-def activations(convolution: torch.nn.Conv2d, obs: Tensor) -> Tensor:
-    """[channels, height, width] in 0..1: tanh(x / 2) of the first convolution's output after its ReLU."""
-    return (convolution(obs[None] / 255)[0].relu() / 2).tanh()
+def activations(policy: Any, convolution: torch.nn.Conv2d, obs: Tensor, *state: Tensor) -> Tensor:
+    """[batch, channels, height, width] in 0..1: tanh(x / 2) of the convolution's output after its ReLU."""
+    seen = []
+    with convolution.register_forward_hook(lambda _layer, _inputs, output: seen.append(output.relu())):
+        policy.outputs(obs, *state)
+    return (seen[0] / 2).tanh()
 
 
 def importance(policy: Any, obs: Tensor, *state: Tensor) -> Tensor:
@@ -49,7 +52,7 @@ def draw_pictures(policy: Any, env: gym.Env, seed: int) -> dict[str, Image.Image
     chosen = [moments[(index + 1) * (len(moments) - 1) // OBSERVATIONS] for index in range(OBSERVATIONS)]
     obs = torch.from_numpy(np.stack([moment.obs for moment in chosen]))
     state = [] if chosen[0].state is None else [torch.tensor(np.concatenate([moment.state for moment in chosen]))]
-    tiles = activations(convolution, obs[-1])
+    tiles = activations(policy, convolution, obs, *state)[-1]
     brightness = _grid(tiles, round(math.sqrt(len(tiles))))
     weights = importance(policy, obs, *state)
     weights = (weights - weights.min()) / (weights.max() - weights.min()).clamp(min=1e-12)
