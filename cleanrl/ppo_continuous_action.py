@@ -38,11 +38,11 @@ class Args(RunArgs):
     num_minibatches: int = 8  # gradient steps in an epoch
     update_epochs: int = 6  # passes over each rollout
 
-    learning_rate: float | None = None  # Adam's step size; by default 7e-4, and less above 6 action dimensions
+    learning_rate: float = 7e-4  # Adam's step size
     critic_lr_scale: float = 2.0  # the critic's step size, as a multiple of --learning-rate
     anneal_lr: bool = True  # lower the step size linearly to 0
     gamma: float = 0.995  # discount factor
-    gae_lambda: float = 0.9  # 0 trusts the critic, 1 trusts the sampled rewards
+    gae_lambda: float = 0.92  # 0 trusts the critic, 1 trusts the sampled rewards
     bootstrap_truncation: bool = True  # at a time limit, go on with the critic's value of the last observation
     recompute_gae: bool = True  # estimate the advantages again before every epoch
     norm_adv: bool = True  # standardise the advantages of each minibatch
@@ -425,8 +425,6 @@ def train(args: Args) -> Summary:
     seed_everything(args.seed)
 
     with make_batch(make_env, args) as envs:
-        if args.learning_rate is None:  # one step moves every action dimension, and their KL divergences add up
-            args.learning_rate = 7e-4 * min(1.0, math.sqrt(6 / math.prod(envs.action_space.shape)))
         agent = Agent(envs.observation_space, envs.action_space, args).to(device)
         actor_weights = [*agent.actor_mean.parameters(), agent.actor_logstd]
         groups = [{"params": actor_weights}, {"params": list(agent.critic.parameters())}]

@@ -39,7 +39,7 @@ class Args(RunArgs):
     num_minibatches: int = 4  # gradient steps in an epoch; each takes whole environments, so it must divide --num-envs
     update_epochs: int = 4  # passes over each rollout
 
-    learning_rate: float | None = None  # Adam's step size; by default 3e-3 for vectors and 2.5e-4 for pixels
+    learning_rate: float | None = None  # Adam's step size; by default 3e-3 for vectors and 5e-4 for pixels
     anneal_lr: bool = True  # lower the step size linearly to 0
     gamma: float = 0.99  # discount factor
     gae_lambda: float = 0.95  # 0 trusts the critic, 1 trusts the sampled rewards
@@ -56,9 +56,9 @@ class Args(RunArgs):
     target_kl: float | None = None  # end an update after an epoch whose KL divergence passes this
 
     rnn: Literal["qrnn", "lstm", "gru", "none"] = "qrnn"  # the core; none is feed-forward
-    rnn_size: int | None = None  # width of each layer; by default 64 for vectors and 512 for pixels
+    rnn_size: int | None = None  # width of each layer; by default 64 for vectors and 128 for pixels
     rnn_layers: int = 2  # layers in the core; each reads the input and all the layers before it
-    qrnn_window: int = 1  # steps of input that a QRNN layer's gates see
+    qrnn_window: int | None = None  # steps that a QRNN's gates see; by default 2 for vectors and 1 for pixels
     init_logstd: float = -0.5  # log of the action noise's standard deviation at the start
     anneal_std: bool = True  # keep the learned noise in a band that falls linearly to --final-std
     final_std: float = 0.05  # the top of that band at the end
@@ -444,7 +444,8 @@ class Agent(nn.Module):
     def __init__(self, observation_space: gym.spaces.Box, action_space: Any, args: Args) -> None:
         super().__init__()
         self.pixels, self.use_bfloat16 = is_pixels(observation_space), bool(args.bfloat16)
-        inputs, width = observation_space.shape[0], args.rnn_size or (512 if self.pixels else 64)
+        assert args.rnn_size and args.qrnn_window, "settle_args fills these in"
+        inputs, width = observation_space.shape[0], args.rnn_size
         if self.pixels:
             self.frame_scaler = FrameScaler(observation_space.shape, args.norm_obs)
             self.convolutions, inputs = make_convolutions(args.cnn_kind, observation_space.shape)
@@ -730,8 +731,9 @@ def settle_args(args: Args, observation_space: gym.spaces.Box, device: torch.dev
         raise UsageError(f"images of {observation_space.shape} are too small for the convolutions. Make them 36 x 36.")
     if args.picture_interval and not pixels:
         raise UsageError(f"--picture-interval needs images, and {args.env_id} gives vectors. Leave the flag out.")
-    args.learning_rate = args.learning_rate or (2.5e-4 if pixels else 3e-3)
-    args.rnn_size = args.rnn_size or (512 if pixels else 64)
+    args.learning_rate = args.learning_rate or (5e-4 if pixels else 3e-3)
+    args.rnn_size = args.rnn_size or (128 if pixels else 64)
+    args.qrnn_window = args.qrnn_window or (1 if pixels else 2)
     if args.bfloat16 is None:
         args.bfloat16 = pixels and has_fast_bfloat16(device)
     if is_atari(args.env_id):

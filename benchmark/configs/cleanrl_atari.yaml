@@ -1,0 +1,16 @@
+# CleanRL's defaults and behaviour, for ppo_atari.py. docs/coming-from.md lists what still differs.
+num_envs: 8
+num_steps: 128
+num_minibatches: 4
+update_epochs: 4
+learning_rate: 2.5e-4
+gamma: 0.99
+gae_lambda: 0.95
+clip_coef: 0.1
+clip_vloss: true
+ent_coef: 0.01
+vf_coef: 0.5
+bootstrap_truncation: false
+recompute_gae: false
+norm_obs: false
+bfloat16: false

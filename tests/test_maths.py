@@ -1,0 +1,226 @@
+"""The scripts' mathematics against independent references."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, MultiDiscrete
+from helpers import ROOT, continuous, ppo, tiny_args
+from torch.distributions import Categorical, Normal
+
+from cleanrl_utils.envs.build import make_batch
+
+VECTORS = json.loads((ROOT / "tests/data/variant_vectors.json").read_text())
+
+
+def test_gae_matches_the_worked_example():
+    case = VECTORS["gae"][0]
+    given = {name: torch.tensor(value, dtype=torch.float64) for name, value in (case["in"] | case["out"]).items()}
+    columns = [given[name][:, None] for name in ("rew", "V", "V_next", "term", "trunc")]
+    torch.testing.assert_close(continuous.compute_gae(*columns, 0.9, 0.8)[:, 0], given["adv"], rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_gae_is_the_discounted_sum_of_td_errors_within_an_episode(seed):
+    rng = np.random.default_rng(seed)
+    shape, (gamma, lam) = rng.integers(1, 12, 2), rng.choice([0, 0.5, 0.97, 1], 2)
+    rewards, values, next_values = rng.normal(size=(3, *shape))
+    terminated, truncated = rng.random((2, *shape)) < 0.2
+    expected = np.zeros(shape)
+    for t, env in np.ndindex(*shape):
+        for k in range(t, shape[0]):
+            future = 0 if terminated[k, env] else gamma * next_values[k, env]
+            expected[t, env] += (gamma * lam) ** (k - t) * (rewards[k, env] + future - values[k, env])
+            if terminated[k, env] or truncated[k, env]:
+                break
+    columns = map(torch.tensor, (rewards, values, next_values, terminated, truncated))
+    np.testing.assert_allclose(continuous.compute_gae(*columns, gamma, lam), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_normaliser_has_the_moments_of_all_rows_however_they_are_batched(seed):
+    rng = np.random.default_rng(seed)
+    rows = rng.normal(size=(200, 3)) * [1e-3, 1, 1e4] + [1e6, 0, -5]
+    normalizer = continuous.ObsNormalizer((3,), True)
+    for piece in np.split(rows, np.unique(rng.integers(1, 200, 30))):
+        normalizer(piece, learn=True)
+    np.testing.assert_allclose([normalizer.mean, normalizer.var], [rows.mean(0), rows.var(0)], rtol=1e-5)
+    np.testing.assert_allclose(normalizer(rows), (rows - rows.mean(0)) / np.sqrt(rows.var(0) + 1e-8), atol=1e-4)
+    assert normalizer(rows + 1e9).max() == 10 and normalizer.count == 200
+
+
+def test_the_reward_scaler_restarts_its_return_with_each_episode_and_not_with_each_rollout():
+    scaler = continuous.RewardScaler(1, 0.5)
+    scaler(np.ones((2, 1)), np.array([[False], [False]]))
+    scaled = scaler(np.ones((3, 1)), np.array([[True], [False], [False]]))
+    returns = [1, 1.5, 1.75, 1, 1.5]
+    assert (scaler.count, scaler.mean) == (5, pytest.approx(np.mean(returns)))
+    np.testing.assert_allclose(scaled, 1 / np.std(returns), rtol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_scaled_actions_span_the_bounds_and_never_leave_them(seed):
+    rng = np.random.default_rng(seed)
+    low = rng.normal(size=(2, 3)) * 10
+    space = Box(low, low + rng.uniform(0.01, 50, (2, 3)), dtype=np.float64)
+    scaler, actions = continuous.ActionScaler(space, True), torch.linspace(-3, 3, 13)[:, None].repeat(1, 6)
+    for action, scaled in zip(actions, scaler(actions).double().numpy()):
+        assert space.contains(scaled)
+        share = np.interp(action[0], [-1, 1], [0, 1])
+        np.testing.assert_allclose(scaled, space.low + share * (space.high - space.low), atol=1e-4)
+    torch.testing.assert_close(scaler.excess(actions), actions - actions.clamp(-1, 1), atol=1e-3, rtol=0)
+
+
+def test_unbounded_huge_half_open_and_fixed_ranges_are_only_clipped():
+    space = Box(np.array([-np.inf, -1e10, 0, 4, -1e300]), np.array([np.inf, 1e10, np.inf, 4, 1e300]), dtype=float)
+    scaler, actions = continuous.ActionScaler(space, True), torch.full((1, 5), -7.0)
+    assert scaler(actions).tolist() == [[-7, -7, 0, 4, -7]]
+    assert scaler.excess(actions).tolist() == [[0, 0, -7, -11, 0]]
+    assert continuous.ActionScaler(Box(-2, 2, (2,)), False)(torch.tensor([[1.5, 3]])).tolist() == [[1.5, 2]]
+
+
+def test_distributions_match_torch():
+    mean, logstd, actions = torch.randn(3, 7, 4)
+    normal, categorical = Normal(mean, logstd.exp()), Categorical(logits=mean)
+    torch.testing.assert_close(continuous.gaussian_log_prob(actions, mean, logstd), normal.log_prob(actions).sum(-1))
+    torch.testing.assert_close(continuous.gaussian_entropy(logstd), normal.entropy().sum(-1))
+    torch.testing.assert_close(ppo.categorical_entropy(mean), categorical.entropy())
+    choices = categorical.sample()
+    torch.testing.assert_close(ppo.categorical_log_prob(choices, mean), categorical.log_prob(choices))
+    shares = ppo.categorical_sample(mean[0].repeat(40_000, 1)).bincount(minlength=4) / 40_000
+    torch.testing.assert_close(shares, categorical.probs[0], atol=0.01, rtol=0)
+
+
+def reference_loss(log_probs, entropy, values, batch, args):
+    total, advantages = 0, (batch.advantages - batch.advantages.mean()) / batch.advantages.std()
+    for i, advantage in enumerate(advantages):
+        ratio = (log_probs[i] - batch.log_probs[i]).exp()
+        gain = advantage * (min(ratio, 1.2) if advantage > 0 else max(ratio, 0.8))
+        total += -gain + args.vf_coef * (values[i] - batch.returns[i]) ** 2 / 2 - args.ent_coef * entropy[i]
+    return total / len(advantages)
+
+
+def assert_same_loss(agent, ours, expected):
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, list(agent.parameters())) for loss in (ours, expected)))
+
+
+def test_the_continuous_loss_and_its_gradient():
+    args = tiny_args(ent_coef=0.03, bound_coef=0.1)
+    agent = continuous.Agent(Box(-1, 1, (3,)), Box(-2, 2, (2,)), args)
+    agent.actor_mean[-1].weight.data *= 300
+    obs, columns = torch.randn(32, 3), torch.randn(4, 32)
+    policy = Normal(agent.actor_mean(obs), agent.actor_logstd.exp())
+    log_probs = policy.log_prob(actions := policy.sample()).sum(-1)
+    batch = continuous.Batch(obs, actions, None, None, log_probs.detach() + 0.3 * columns[0], *columns[1:])
+    penalty = 0.1 * (policy.mean.abs() - 1).relu().square().sum(-1).mean()
+    expected = reference_loss(log_probs, policy.entropy().sum(-1), agent.critic(obs)[:, 0], batch, args) + penalty
+    assert penalty > 0
+    assert_same_loss(agent, continuous.ppo_loss(agent, batch, torch.tensor(0.2), args)[0], expected)
+
+
+def test_the_discrete_loss_and_its_gradient_with_parts_of_unequal_size():
+    args = tiny_args(ppo, ent_coef=0.03)
+    agent = ppo.Agent(Box(-1, 1, (3,)), MultiDiscrete([2, 3]), args)
+    agent.actor[-1].weight.data *= 100
+    obs, columns = torch.randn(32, 3), torch.randn(4, 32)
+    parts = Categorical(logits=agent.actor(obs)[:, :2]), Categorical(logits=agent.actor(obs)[:, 3:])
+    actions = torch.stack([part.sample() for part in parts], 1)
+    log_probs = sum(part.log_prob(column) for part, column in zip(parts, actions.T))
+    batch = ppo.Batch(obs, actions, log_probs.detach() + 0.3 * columns[0], *columns[1:])
+    expected = reference_loss(log_probs, sum(part.entropy() for part in parts), agent.critic(obs)[:, 0], batch, args)
+    assert_same_loss(agent, ppo.ppo_loss(agent, batch, 0.2, args)[0], expected)
+
+
+def one_rollout(**changes):
+    args = tiny_args(**{"env_id": "Counter-v0", "norm_obs": False, "num_steps": 12} | changes)
+    with make_batch(continuous.make_env, args) as envs:
+        agent = continuous.Agent(envs.observation_space, envs.action_space, args)
+        normalizer = continuous.ObsNormalizer(envs.observation_space.shape, args.norm_obs)
+        scaler = continuous.RewardScaler(args.num_envs, args.gamma)
+        rollout = continuous.collect_rollout(agent, envs, normalizer(envs.reset([1, 2])), normalizer, scaler, args)
+        return args, agent, rollout, scaler, envs.take_episodes()
+
+
+def test_three_step_episodes_give_only_real_transitions():
+    _, _, rollout, scaler, episodes = one_rollout(env_kwargs={"length": 3}, gamma=0.5)
+    assert rollout.obs[:-1, :, 0].T.tolist() == [[0, 1, 2] * 4] * 2  # although the environment reuses its array
+    assert rollout.terminated.T.tolist() == [[False, False, True] * 4] * 2
+    assert [(episode.total_reward, episode.length) for episode in episodes] == [(3, 3)] * 8
+    assert (scaler.count, scaler.mean) == (24, pytest.approx(np.mean([1, 1.5, 1.75])))
+
+
+def test_episodes_that_end_on_different_steps_are_each_counted_once():
+    _, _, rollout, scaler, episodes = one_rollout(env_kwargs={"ragged": True})
+    assert not torch.equal(*rollout.terminated.T) and scaler.count == 24
+    assert [episode.step - 1 for episode in episodes] == rollout.terminated.flatten().nonzero()[:, 0].tolist()
+    assert [episode.length for episode in episodes] == (rollout.obs[:-1, :, 0][rollout.terminated] + 1).tolist()
+
+
+@pytest.mark.parametrize("bootstrap", [True, False])
+def test_a_time_limit_bootstraps_from_the_true_last_observation(bootstrap):
+    flags = {"gae_lambda": 0, "gamma": 0.9, "norm_reward": False, "bootstrap_truncation": bootstrap}
+    args, agent, rollout, _, _ = one_rollout(max_episode_steps=5, **flags)
+    advantages, values = continuous.estimate_advantages(agent, rollout, args)
+    true_next = agent.get_value(rollout.obs[:-1] + torch.tensor([1, 0])).detach()
+    expected = 1 + 0.9 * true_next * (bootstrap | ~rollout.truncated)
+    assert rollout.truncated.sum() == 4
+    torch.testing.assert_close(advantages + values, expected.flatten())
+
+
+def spy_on_update(**changes):
+    args, agent, rollout, _, _ = one_rollout(**changes)
+    calls = []
+
+    def step(agent, optimizer, batch, indices, clip_coef, args):
+        before = copy.deepcopy(agent)
+        calls.append(
+            (before, batch, indices, continuous.gradient_step(agent, optimizer, batch, indices, clip_coef, args))
+        )
+        calls[-1][3]["norm"] = torch.cat([weight.grad.flatten() for weight in agent.parameters()]).norm()
+        return calls[-1][3]
+
+    continuous.update(agent, torch.optim.Adam(agent.parameters(), 0.01), rollout, step, torch.tensor(0.2), args)
+    return args, rollout, calls
+
+
+def test_the_first_ratio_is_one_under_a_wide_gaussian():
+    _, rollout, calls = spy_on_update(env_id="Pendulum-v1", init_logstd=2, norm_obs=True)
+    assert rollout.actions.abs().max() > 5
+    assert abs(calls[0][3]["losses/old_approx_kl"]) < 1e-6 and calls[0][3]["losses/clipfrac"] == 0
+    assert abs(calls[-1][3]["losses/old_approx_kl"]) > 1e-4
+
+
+@pytest.mark.parametrize("recompute", [True, False])
+def test_each_epoch_uses_each_step_once_with_advantages_from_the_current_critic(recompute):
+    args, rollout, calls = spy_on_update(recompute_gae=recompute, num_minibatches=5, max_grad_norm=0.01)
+    for epoch in (calls[:5], calls[5:]):
+        assert sorted(torch.cat([indices for _, _, indices, _ in epoch]).tolist()) == list(range(24))
+    advantages, values = continuous.estimate_advantages(calls[5 if recompute else 0][0], rollout, args)
+    torch.testing.assert_close([calls[5][1].advantages, calls[5][1].returns], [advantages, advantages + values])
+    assert torch.equal(calls[5][1].values, calls[0][1].values) and torch.equal(
+        calls[5][1].log_probs, calls[0][1].log_probs
+    )
+    assert [metrics["norm"].item() for *_, metrics in calls] == pytest.approx([0.01] * 10, rel=1e-3)
+
+
+def test_target_kl_ends_the_update_after_an_epoch():
+    assert len(spy_on_update(target_kl=1e-9, update_epochs=5)[2]) == 2
+    assert len(spy_on_update(target_kl=1e9, update_epochs=5)[2]) == 10
+
+
+def test_rpo_adds_uniform_noise_of_that_half_width_to_the_mean():
+    args = tiny_args(rpo_alpha=0.5, init_logstd=0)
+    agent, zeros = continuous.Agent(Box(-1, 1, (1,)), Box(-1, 1, (1,)), args), torch.zeros(20_000, 1)
+    at_mean = continuous.gaussian_log_prob(zeros, zeros, zeros)
+    batch = continuous.Batch(zeros, zeros, zeros, zeros, at_mean, *torch.randn(3, 20_000))
+    kl = continuous.ppo_loss(agent, batch, torch.tensor(0.2), args)[1]["losses/old_approx_kl"]
+    assert kl == pytest.approx(0.5**2 / 3 / 2, rel=0.03)  # E[u^2] / 2 for u uniform on [-0.5, 0.5]
+
+
+def test_the_noise_band_falls_linearly():
+    logstd = torch.tensor([0.01, 0.4, 5]).log()
+    continuous.narrow_noise(logstd, 0.5, tiny_args(init_logstd=0, final_std=0.1))
+    assert logstd.exp().tolist() == pytest.approx([0.275, 0.4, 0.55])
