@@ -1,0 +1,79 @@
+"""The experiments behind the manual's figures. All use seeds from 1 up; tuning uses seeds from 101 up."""
+
+from typing import NamedTuple
+
+from cleanrl_utils.sweep.suites import SUITES
+
+MAIN, DISCRETE = "python cleanrl/ppo_continuous_action.py", "python cleanrl/ppo.py"
+ATARI, QRNN = "python cleanrl/ppo_atari.py", "python cleanrl/ppo_qrnn.py"
+CLEANRL = "--config benchmark/configs/cleanrl_continuous_action.yaml"
+MIX = "--config benchmark/configs/original_mix.yaml"
+BATCHED_CLEANRL = f"{MAIN} {CLEANRL} --num-envs 16 --num-steps 128 --num-minibatches 8"
+
+
+class Study(NamedTuple):
+    env_ids: list[str]
+    seeds: int
+    steps: int
+    arms: dict[str, str]  # label -> command
+
+
+STUDIES = {
+    "pendulum": Study(["Pendulum-v1"], 3, 1_000_000, {"defaults": MAIN}),
+    "inverted-pendulum": Study(["InvertedPendulum-v4"], 3, 100_000, {"defaults": MAIN}),
+    "quick": Study(
+        ["Pendulum-v1", "InvertedPendulum-v4"], 3, 200_000, {"defaults": MAIN, "CleanRL config": f"{MAIN} {CLEANRL}"}
+    ),
+    "mujoco": Study(SUITES["mujoco"], 5, 1_000_000, {"defaults": MAIN}),
+    "pendulum-ablation": Study(
+        ["Pendulum-v1"],
+        5,
+        200_000,
+        {
+            "neither": BATCHED_CLEANRL,
+            "bootstrap": f"{BATCHED_CLEANRL} --bootstrap-truncation",
+            "recompute": f"{BATCHED_CLEANRL} --recompute-gae",
+            "both": f"{BATCHED_CLEANRL} --bootstrap-truncation --recompute-gae",
+            "RPO": f"{BATCHED_CLEANRL} --rpo-alpha 0.5",
+        },
+    ),
+    "dm-control": Study(SUITES["dm_control"], 1, 1_000_000, {"defaults": MAIN}),
+    "baselines": Study(
+        ["HalfCheetah-v4"],
+        3,
+        1_000_000,
+        {
+            "CleanRL config": f"{MAIN} {CLEANRL}",
+            "paper config": f"{MAIN} --config benchmark/configs/paper_mujoco.yaml",
+            "Stable-Baselines3": "python benchmark/sb3_ppo.py",
+        },
+    ),
+    "discrete": Study(["CartPole-v1", "Acrobot-v1"], 3, 500_000, {"defaults": DISCRETE}),
+    "pong": Study(["PongNoFrameskip-v4"], 1, 3_000_000, {"defaults": ATARI}),
+    "atari": Study(SUITES["atari"][1:], 1, 500_000, {"defaults": ATARI}),
+    "variants": Study(
+        ["CartPoleContinuous-v2", "AcrobotContinuous-v1", "Pendulum-v1"],
+        5,
+        200_000,
+        {
+            label: f"{MAIN} --eval-episodes 0 {flags}"
+            for label, flags in {
+                "plain": "",
+                "Barron": "--barron-alpha-c 1.5 1",
+                "scaled clip": "--advantage-scaled-clip",
+                "kl": "--constraint kl",
+                "opt": "--constraint opt",
+                "entropy reward": "--entropy-reward-scale 0.1",
+                "mix": MIX,
+            }.items()
+        },
+    ),
+    "no-velocity": Study(
+        ["CartPoleNoVel-v1", "PendulumNoVel-v1"], 3, 500_000, {"qrnn": QRNN, "none": f"{QRNN} --rnn none"}
+    ),
+    "recall": Study(["CueRecall-v0"], 3, 100_000, {"qrnn": f"""{QRNN} --env-kwargs '{{"delay": 32}}'"""}),
+    "pixel-recall": Study(["PixelCueRecall-v0"], 3, 20_480, {"qrnn": QRNN, "none": f"{QRNN} --rnn none"}),
+    "feed-forward-mix": Study(["CartPole-v1"], 3, 200_000, {"none with the mix": f"{QRNN} --rnn none {MIX}"}),
+    "qrnn-pong": Study(["PongNoFrameskip-v4"], 1, 200_000, {"qrnn": QRNN}),
+    "playground": Study(["CartpoleBalance"], 1, 300_000, {"vmap": f"{MAIN} --env-backend playground"}),
+}
