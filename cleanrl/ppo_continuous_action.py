@@ -190,7 +190,7 @@ class Agent(nn.Module):
         obs_size, action_size = observation_space.shape[0], math.prod(action_space.shape)
         self.critic = make_mlp(obs_size, 1, 1.0, args)
         self.actor_mean = make_mlp(obs_size, action_size, 0.01, args)  # a small gain starts every mean near 0
-        self.actor_logstd = nn.Parameter(torch.full((action_size,), args.init_logstd))
+        self.actor_logstd = nn.Parameter(torch.full((action_size,), float(args.init_logstd)))
         self.scaler = ActionScaler(action_space, args.rescale_actions)
 
     def get_value(self, obs: Tensor) -> Tensor:  # [..., obs_size] -> [...]

@@ -414,7 +414,7 @@ class GaussianHead(nn.Module):
     def __init__(self, inputs: int, space: gym.spaces.Box, args: Args) -> None:
         super().__init__()
         self.linear = layer_init(nn.Linear(inputs, math.prod(space.shape)), 0.01)
-        self.logstd = nn.Parameter(torch.full((math.prod(space.shape),), args.init_logstd))
+        self.logstd = nn.Parameter(torch.full((math.prod(space.shape),), float(args.init_logstd)))
         self.scaler = ActionScaler(space, args.rescale_actions)
 
     def forward(self, features: Tensor) -> Tensor:

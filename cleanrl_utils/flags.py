@@ -89,9 +89,7 @@ def read_flags(cls: type, argv: Sequence[str] | None = None) -> dict[str, Any]:
     """The fields of `cls` that the command line sets. Of two mentions of a flag, the last wins."""
     words = list(sys.argv[1:] if argv is None else argv)
     if "-h" in words or "--help" in words:
-        import tyro
-
-        tyro.cli(cls, args=["--help"])
+        _show_help(cls)
     types = field_types(cls)
     positional = [name for name, hint in get_type_hints(cls, include_extras=True).items() if _is_positional(hint)]
     given: dict[str, Any] = {}
@@ -122,6 +120,22 @@ def read_flags(cls: type, argv: Sequence[str] | None = None) -> dict[str, Any]:
         else:
             raise UsageError(f"{word} needs a value.")
     return convert(cls, given)
+
+
+def _show_help(cls: type) -> None:
+    import tyro
+
+    registry = tyro.constructors.ConstructorRegistry()
+
+    @registry.primitive_rule
+    def describe(info: Any) -> Any:  # as `read_flags` takes them; tyro would make a dict's keys into flags
+        kind = get_origin(_without_none(info.type)) or _without_none(info.type)
+        if kind is not dict and (kind is not bool or info.type is bool):
+            return None
+        metavar, show = ("JSON", json.dumps) if kind is dict else ("{True,False,auto}", str)
+        return tyro.constructors.PrimitiveConstructorSpec(1, metavar, list, lambda _: True, lambda value: [show(value)])
+
+    tyro.cli(cls, args=["--help"], registry=registry)
 
 
 def _is_positional(hint: Any) -> bool:

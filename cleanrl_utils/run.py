@@ -213,7 +213,8 @@ class Run:
 
     def _take_snapshot(self) -> None:
         self._metrics["train_return"] = sum(self._returns) / len(self._returns) if self._returns else None
-        self._metrics["wall_seconds"] = time.monotonic() - self._wall_origin
+        if not self._metrics.get("finished"):
+            self._metrics["wall_seconds"] = time.monotonic() - self._wall_origin
         parts = {name: part.state_dict() for name, part in self.state.items()}
         self._snapshot: Checkpoint = {
             "format_version": checkpoints.FORMAT_VERSION,

@@ -14,21 +14,21 @@ BOOKKEEPING = {
 
 @dataclass(kw_only=True)
 class RunArgs:
-    exp_name: str = ""  # name of the experiment
+    exp_name: str = ""  # each script sets its own
     seed: int = 1  # seed of the weights, the actions and the environments
     config: str | None = None  # YAML, TOML or JSON file of flags; the command line overrides it
     resume: str | None = None  # run folder to go on with; needs no other flag
     runs_dir: str = "runs"  # folder that holds the run folders
     tags: tuple[str, ...] = ()  # labels to find the run by; WANDB_TAGS adds more
 
-    env_id: str = ""  # Gymnasium id
+    env_id: str = ""  # each script sets its own
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # JSON object passed to the environment
     max_episode_steps: int | None = None  # time limit, in place of the environment's own
-    total_timesteps: int = 0  # environment steps to train for
-    num_envs: int = 1  # environments stepped side by side
-    num_steps: int = 1  # steps of each environment in a rollout
-    num_minibatches: int = 1  # gradient steps in an epoch
-    update_epochs: int = 1  # passes over each rollout
+    total_timesteps: int = 0  # each script sets its own
+    num_envs: int = 1  # each script sets its own
+    num_steps: int = 1  # each script sets its own
+    num_minibatches: int = 1  # each script sets its own
+    update_epochs: int = 1  # each script sets its own
 
     cuda: bool = True  # use a CUDA GPU if there is one
     device: str | None = None  # a torch device, such as cuda:1 or mps; overrides --cuda

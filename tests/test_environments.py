@@ -99,12 +99,13 @@ def test_playground_resets_alone_and_joins_dict_observations(mode, monkeypatch):
     need_backend({"env_backend": "playground"})
     import jax
     import jax.numpy as jnp
+    import mujoco
     from mujoco_playground import State
 
     from cleanrl_utils.envs import playground_envs
 
     class Walk:
-        action_size = 1
+        action_size, dt, mj_model = 1, 0.1, mujoco.MjModel.from_xml_string("<mujoco/>")
 
         def reset(self, key):
             return State(None, {"b": jax.random.uniform(key, (1, 1)), "a": jnp.zeros(1)}, 0.0, 0.0, {}, {})

@@ -41,8 +41,7 @@ class EnvPoolEnvs(Envs):
             ) from None
         self.max_episode_steps = spec.config.max_episode_steps
         self._pool: Any = None
-        # dm_control's own order of keys is EnvPool's too.
-        self._keys = list(space) if isinstance(space, gym.spaces.Dict) else None
+        self._keys = sorted(space) if isinstance(space, gym.spaces.Dict) else None  # as Gymnasium flattens them
         flat = gym.spaces.Box(-np.inf, np.inf, (gym.spaces.flatdim(space),), space.dtype or np.float64)
         super().__init__(num_envs, flat, action_space)
 

@@ -41,7 +41,7 @@ def _fetch(npm: str, package: str) -> None:
     """`npm pack` downloads a package and runs none of its scripts."""
     with tempfile.TemporaryDirectory() as folder:
         try:
-            command = [npm, "pack", "--ignore-scripts", package]
+            command = [npm, "pack", "--ignore-scripts", "--fetch-retries=0", package]
             subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=300)
             with tarfile.open(next(Path(folder).glob("*.tgz"))) as archive:
                 wanted = {name: f"package/{path}" for name, (owner, path, _) in FILES.items() if owner == package}

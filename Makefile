@@ -1,0 +1,31 @@
+PYTHON ?= python3
+EXTRAS ?= dev
+BIN := .venv/bin
+
+.PHONY: run test lint docs
+
+run: .venv/.installed
+	$(BIN)/python cleanrl/ppo_continuous_action.py --env-id Pendulum-v1 --total-timesteps 200000
+
+test: .venv/.installed-$(EXTRAS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+lint: .venv/.installed-$(EXTRAS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: .venv/.installed-$(EXTRAS)
+	$(BIN)/mkdocs build --strict
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+.venv/.installed-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e ".[$*]"
+	touch $@ .venv/.installed

@@ -1,0 +1,239 @@
+"""The training loops that benchmark/speed.py times. Each runs for ever, and reports its steps to a Turns."""
+
+import json
+import os
+import sys
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+NUM_ENVS, NUM_STEPS, MINIBATCH, EPOCHS = 16, 128, 256, 10  # the "equal" settings, with 64 x 64 tanh networks
+BATCH = NUM_ENVS * NUM_STEPS
+RECURRENT = {"num_envs": 16, "num_steps": 64, "num_minibatches": 4, "update_epochs": 4, "rnn_size": 64, "rnn_layers": 2}
+WARM_UP_ITERATIONS = 2
+
+
+class Turns:
+    """Lets the loop run for as many seconds as the parent asks, to the end of an iteration, then waits."""
+
+    def __init__(self) -> None:
+        self.reports = os.fdopen(os.dup(1), "w", buffering=1)
+        os.dup2(2, 1)  # the libraries' own printing is no part of the conversation
+        self.phases: dict[str, float] = Counter()  # type: ignore[assignment]
+        self.iterations = self.steps = 0
+        self.turn_started, self.turn_seconds = time.perf_counter(), 0.0
+
+    def begin(self) -> None:
+        """Call before the first rollout."""
+        self.start_up = time.time() - float(sys.argv[4])
+        self.turn_started = time.perf_counter()
+
+    def tick(self, steps: int) -> None:
+        """Call after each iteration."""
+        self.iterations, self.steps = self.iterations + 1, self.steps + steps
+        seconds = time.perf_counter() - self.turn_started
+        if self.iterations < WARM_UP_ITERATIONS or seconds < self.turn_seconds:
+            return
+        report = {"steps": self.steps, "seconds": seconds, "start_up": self.start_up, "phases": self.phases}
+        print(json.dumps(report | {"megabytes": peak_megabytes()}), file=self.reports)
+        if not (line := sys.stdin.readline()):
+            raise SystemExit
+        self.phases.clear()
+        self.steps, self.turn_seconds, self.turn_started = 0, float(line), time.perf_counter()
+
+    def time_calls(self, owner: Any, name: str, phase: str) -> None:
+        function = getattr(owner, name)
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            started = time.perf_counter()
+            result = function(*args, **kwargs)
+            self.phases[phase] += time.perf_counter() - started
+            return result
+
+        setattr(owner, name, timed)
+
+
+def peak_megabytes() -> float:
+    """This process's peak resident memory, plus what its environment workers do not share with it."""
+    with open("/proc/self/status") as status:
+        peak = next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+    own = psutil.Process()
+    return (
+        peak + sum(child.memory_full_info().uss for child in own.children() if child.cmdline() == own.cmdline())
+    ) / 1e6
+
+
+def make_env(env_id: str, flatten: bool = True) -> Any:
+    import gymnasium as gym
+
+    import cleanrl_utils.envs.tasks  # noqa: F401
+
+    env = gym.make(f"shimmy:{env_id}" if env_id.startswith("dm_control/") else env_id)
+    return gym.wrappers.FlattenObservation(env) if flatten and env_id.startswith("dm_control/") else env
+
+
+def limit(env_id: str, turns: Turns) -> None:
+    """The same environments in a bare loop, with actions like those of an untrained policy."""
+    import numpy as np
+
+    envs = [make_env(env_id, flatten=False) for _ in range(NUM_ENVS)]
+    space, rng = envs[0].action_space, np.random.default_rng(0)
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed)
+    noise = rng.normal(0, 0.6, (NUM_STEPS, NUM_ENVS, *space.shape)).clip(-1, 1)
+    actions = (space.low + (noise + 1) / 2 * (space.high - space.low)).astype(space.dtype)
+    turns.begin()
+    while True:
+        for row in actions:
+            for env, action in zip(envs, row):
+                _, _, terminated, truncated, _ = env.step(action)
+                if terminated or truncated:
+                    env.reset()
+        turns.tick(BATCH)
+
+
+def _our_script(script: Any, env_id: str, turns: Turns, flags: dict[str, Any]) -> None:
+    """The script as users run it, logging and checkpoints included."""
+    from cleanrl_utils.envs.vector import Envs
+
+    class TimedRun(script.Run):
+        @property
+        def iterations(self) -> range:
+            turns.begin()
+            return super().iterations
+
+        def end_iteration(self, metrics: Any) -> None:
+            super().end_iteration(metrics)
+            turns.tick(self.args.batch_size)
+
+    script.Run = TimedRun
+    turns.time_calls(Envs, "step", "environments")
+    for name in ("collect_rollout", "estimate_advantages", "update"):
+        turns.time_calls(script, name, name)
+    script.train(script.Args(env_id=env_id, cuda=bool(os.environ.get("SPEED_ON_GPU")), **flags))
+
+
+def ours(env_id: str, turns: Turns, **flags: Any) -> None:
+    from cleanrl import ppo_continuous_action
+
+    _our_script(ppo_continuous_action, env_id, turns, flags)
+
+
+def ours_equal(env_id: str, turns: Turns) -> None:
+    sizes = {"num_envs": NUM_ENVS, "num_steps": NUM_STEPS, "num_minibatches": BATCH // MINIBATCH}
+    ours(env_id, turns, hidden_sizes=(64, 64), activation="tanh", layer_norm=False, update_epochs=EPOCHS, **sizes)
+
+
+def ours_recurrent(env_id: str, turns: Turns, **flags: Any) -> None:
+    from cleanrl import ppo_qrnn
+
+    _our_script(ppo_qrnn, env_id, turns, RECURRENT | {"total_timesteps": 10**7} | flags)
+
+
+def _baselines(algorithm: Any, policy: str, env_id: str, turns: Turns, num_envs: int, **options: Any) -> None:
+    from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    class Tick(BaseCallback):
+        def _on_step(self) -> bool:
+            return True
+
+        def _on_rollout_start(self) -> None:
+            if self.num_timesteps:
+                turns.tick(model.n_steps * num_envs)
+            else:
+                turns.begin()
+
+    envs = VecNormalize(make_vec_env(lambda: make_env(env_id), num_envs, seed=1))
+    model = algorithm(policy, envs, seed=1, device="auto" if os.environ.get("SPEED_ON_GPU") else "cpu", **options)
+    model.learn(10**9, Tick())
+
+
+def sb3(env_id: str, turns: Turns) -> None:
+    from stable_baselines3 import PPO
+
+    _baselines(PPO, "MlpPolicy", env_id, turns, 1)
+
+
+def sb3_equal(env_id: str, turns: Turns) -> None:
+    from stable_baselines3 import PPO
+
+    _baselines(PPO, "MlpPolicy", env_id, turns, NUM_ENVS, n_steps=NUM_STEPS, batch_size=MINIBATCH, n_epochs=EPOCHS)
+
+
+def sbx_equal(env_id: str, turns: Turns) -> None:
+    from sbx import PPO
+
+    _baselines(PPO, "MlpPolicy", env_id, turns, NUM_ENVS, n_steps=NUM_STEPS, batch_size=MINIBATCH, n_epochs=EPOCHS)
+
+
+def recurrent_ppo(env_id: str, turns: Turns) -> None:
+    """One LSTM stack with linear heads, as ours has. Its default, a second stack for the critic, is slower."""
+    from sb3_contrib import RecurrentPPO
+
+    network = {"lstm_hidden_size": RECURRENT["rnn_size"], "n_lstm_layers": RECURRENT["rnn_layers"], "net_arch": []}
+    network |= {"shared_lstm": True, "enable_critic_lstm": False}
+    envs, steps, epochs = RECURRENT["num_envs"], RECURRENT["num_steps"], RECURRENT["update_epochs"]
+    sizes = {"n_steps": steps, "batch_size": envs * steps // RECURRENT["num_minibatches"], "n_epochs": epochs}
+    _baselines(RecurrentPPO, "MlpLstmPolicy", env_id, turns, envs, policy_kwargs=network, **sizes)
+
+
+def torchrl_equal(env_id: str, turns: Turns) -> None:
+    """Over Gymnasium's vector environment, which TorchRL steps faster than a SerialEnv of its own."""
+    import gymnasium as gym
+    import torch
+    from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
+    from torchrl.collectors import Collector
+    from torchrl.envs import Compose, DoubleToFloat, GymWrapper, TransformedEnv, VecNormV2
+    from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, ValueOperator
+    from torchrl.objectives import ClipPPOLoss
+    from torchrl.objectives.value import GAE
+
+    vector = gym.vector.SyncVectorEnv([lambda: make_env(env_id)] * NUM_ENVS, autoreset_mode="SameStep")
+    normalise = VecNormV2(["observation"], reduce_batch_dims=True)
+    env = TransformedEnv(GymWrapper(vector), Compose(DoubleToFloat(), normalise))
+    inputs, outputs = vector.observation_space.shape[1], vector.action_space.shape[1]  # type: ignore[index]
+    network = torch.nn.Sequential(MLP(inputs, outputs, num_cells=[64, 64]), AddStateIndependentNormalScale(outputs))
+    head = TensorDictModule(network, ["observation"], ["loc", "scale"])
+    actor = ProbabilisticActor(head, ["loc", "scale"], distribution_class=IndependentNormal, return_log_prob=True)
+    critic = ValueOperator(MLP(inputs, 1, num_cells=[64, 64]), ["observation"])
+    loss = ClipPPOLoss(actor, critic, entropy_bonus=False, normalize_advantage=True, loss_critic_type="l2")
+    gae, optimizer = GAE(gamma=0.99, lmbda=0.95, value_network=critic), torch.optim.Adam(loss.parameters(), 3e-4)
+    collector = Collector(env, actor, frames_per_batch=BATCH)
+    turns.begin()
+    for rollout in collector:
+        with torch.no_grad():
+            batch = gae(rollout).reshape(-1).exclude("next", "collector")
+        for _ in range(EPOCHS):
+            for indices in torch.randperm(BATCH).split(MINIBATCH):
+                terms = loss(batch[indices])
+                optimizer.zero_grad()
+                (terms["loss_objective"] + terms["loss_critic"]).backward()
+                torch.nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
+                optimizer.step()
+        turns.tick(BATCH)
+
+
+def scan(_env_id: str, turns: Turns, kind: str) -> None:
+    """One of the QRNN's two scans alone, at the size of a default minibatch."""
+    import torch
+
+    from cleanrl import ppo_qrnn
+
+    device = "cuda" if os.environ.get("SPEED_ON_GPU") else "cpu"
+    a, b = torch.rand(2, RECURRENT["num_steps"], 4, RECURRENT["rnn_size"], device=device)
+    turns.begin()
+    while True:
+        getattr(ppo_qrnn, f"scan_{kind}")(a, b, b[0])[0, 0, 0].item()
+        turns.tick(a[..., 0].numel())
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    contender: Callable[..., None] = globals()[sys.argv[1]]
+    contender(sys.argv[2], Turns(), **json.loads(sys.argv[3]))
