@@ -172,7 +172,6 @@ def test_a_requeued_job_resumes(way):
     subprocess.run([*way, task], check=True)
     wait_for(lambda: "PENDING" in subprocess.check_output(["squeue", "-j", task, "-o", "%T"], text=True))
     assert summary_of(only_run())["status"] == "interrupted"
-    subprocess.run(["scontrol", "update", f"JobId={task}", "StartTime=now"], check=True)  # or it waits two minutes
     output = process.communicate(timeout=600)[0]
     assert process.returncode == 0, output
     assert_resumed_once()

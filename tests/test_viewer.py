@@ -154,7 +154,7 @@ def test_without_npm_the_page_loads_the_same_files_from_a_cdn(page, monkeypatch,
     files = packages.package_files()
     by_url = {source["url"]: files[name] for name, source in packages.cdn_sources().items()}
     page.route(
-        "https://**",
+        re.compile("^https://"),
         lambda route: route.fulfill(body=by_url[route.request.url], headers={"access-control-allow-origin": "*"}),
     )
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
