@@ -124,8 +124,10 @@ def ours(env_id: str, turns: Turns, **flags: Any) -> None:
 
 
 def ours_equal(env_id: str, turns: Turns) -> None:
+    """The peers compute GAE once for each rollout, so here we do too."""
     sizes = {"num_envs": NUM_ENVS, "num_steps": NUM_STEPS, "num_minibatches": BATCH // MINIBATCH}
-    ours(env_id, turns, hidden_sizes=(64, 64), activation="tanh", layer_norm=False, update_epochs=EPOCHS, **sizes)
+    network = {"hidden_sizes": (64, 64), "activation": "tanh", "layer_norm": False}
+    ours(env_id, turns, update_epochs=EPOCHS, recompute_gae=False, **sizes, **network)
 
 
 def ours_recurrent(env_id: str, turns: Turns, **flags: Any) -> None:

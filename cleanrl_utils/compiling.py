@@ -81,7 +81,11 @@ class CompiledStep:
         optimizer.zero_grad()
         self._adam = _TraceableAdam(optimizer)
         self._on_gpu = optimizer.param_groups[0]["params"][0].is_cuda
-        options: dict[str, Any] = {"fallback_random": True, "triton.cudagraphs": self._on_gpu}
+        options: dict[str, Any] = {
+            "fallback_random": True,  # the same random numbers as without compiling
+            "cpp.use_decompose_tanh": True,  # tanh by way of exp, which is several times faster on a CPU
+            "triton.cudagraphs": self._on_gpu,
+        }
         self._compiled = torch.compile(self._eager, fullgraph=True, dynamic=False, options=options)
         torch._dynamo.config.trace_autograd_ops = True  # follow loss.backward()
 
