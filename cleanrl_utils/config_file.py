@@ -30,7 +30,7 @@ _Loader.add_implicit_resolver(
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:
-        if values.setdefault(key, value) != value:
+        if repr(values.setdefault(key, value)) != repr(value):
             raise ValueError(f"{key} is set twice, to {values[key]} and to {value}; keep one")
     return values
 
@@ -39,7 +39,7 @@ def _parse_yaml(text: str) -> Any:
     loader = _Loader(text)
     root = loader.get_single_node()
     if not isinstance(root, yaml.MappingNode):
-        return {} if root is None else None
+        return None
 
     def value_of(node: yaml.Node) -> Any:
         # Scalars stay text until their flag's type is known: `exp_name: no` and `seed: 010` mean what they say.
@@ -69,7 +69,7 @@ def read_config(path: str | Path) -> dict[str, Any]:
         if len(data) > MAX_BYTES:
             raise ValueError(f"the file is over the limit of {MAX_BYTES // 1024} KiB")
         values = PARSERS[path.suffix.lower()](data.decode(json.detect_encoding(data)))
-        if not isinstance(values, dict):
+        if not values or not isinstance(values, dict):  # an empty file would train on the defaults unnoticed
             raise ValueError("the file must map flag names to values, such as learning_rate to 3e-4")
         return _unique((key.strip().lstrip("-").replace("-", "_"), value) for key, value in values.items())
     except OSError as error:

@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import io
 import signal
 import sys
 import traceback
@@ -44,6 +45,8 @@ def warn(message: str) -> None:
 @contextmanager
 def exit_on_error() -> Iterator[None]:
     """Turn the errors above into a message and an exit status. Anything else is a bug and keeps its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show is no error
     try:
         yield
     except UsageError as error:

@@ -38,10 +38,10 @@ def main(args: Args) -> None:
         result = evaluate(args)
     if args.json:
         print(json.dumps({"mean": result.mean, "std": result.std, "returns": result.returns}))
-    if not args.json:
+        if result.capped:
+            warn(f"Return: {result}")
+    else:
         print(f"Return: {result}")
-    elif result.capped:
-        warn(f"Return: {result}")
 
 
 if __name__ == "__main__":

@@ -94,7 +94,8 @@ class Run:
             stack.callback(run_folder.lock_folder(self.folder).release)
             if args.resume:
                 self._restore(checkpoints.load_checkpoint(self.folder))
-            self._start_clocks()
+            self._saved_at = time.monotonic()
+            self._wall_origin = self.envs.created_at - self._metrics["wall_seconds"]
             self._take_snapshot()
             self._already_finished = self.global_step == self.final_step and self._metrics.get("finished", False)
             if self._already_finished:
@@ -106,10 +107,6 @@ class Run:
         self._signals.held = False
         self._train_origin = time.monotonic() - self._metrics["train_seconds"]
         return self
-
-    def _start_clocks(self) -> None:
-        self._saved_at = time.monotonic()
-        self._wall_origin = self.envs.created_at - self._metrics["wall_seconds"]
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         try:
@@ -139,8 +136,11 @@ class Run:
                 warn(f"{self.script.name} has changed since this run began. The new code is kept as {copy.name}.")
             write_bytes(copy, self.script.read_bytes())
             self.logger = Logger(self.folder, self.global_step, args, self._config, str(self._identity["run_id"]))
-        except OSError as error:
-            raise disk_error(error, self.folder) from None
+        except (OSError, RunError) as error:
+            self.status = "failed"
+            with suppress(OSError):
+                self._write_summary()
+            raise disk_error(error, self.folder) if isinstance(error, OSError) else error from None
         stack.callback(lambda: self.logger.close(self.summary))
         say(f"{'Resuming' if args.resume else 'Run folder'}: {self.folder}")
         say(

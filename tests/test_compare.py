@@ -214,7 +214,9 @@ def test_the_statistics_match_scipy(seed):
         samples = sum(methods, [])
         assert ours(*methods) == pytest.approx(theirs(*samples))
         interval = stats.bootstrap(samples, theirs, method="percentile", n_resamples=5000, rng=rng).confidence_interval
-        assert aggregates.bootstrap(ours, *methods) == pytest.approx(tuple(interval), abs=0.08 * (interval[1] - interval[0]))
+        assert aggregates.bootstrap(ours, *methods) == pytest.approx(
+            tuple(interval), abs=0.08 * (interval[1] - interval[0])
+        )
 
 
 def test_wandb_runs_and_their_histories_are_read_page_by_page(tmp_path):

@@ -83,6 +83,7 @@ def test_yaml_as_windows_saves_it_and_flags_that_override_it():
         ("c.yaml", "tags: " + "[" * 2000, "nested"),
         ("c.yaml", "env_kwargs: !!python/object/apply:os.getcwd {}", "constructor"),
         ("c.yaml", "- 1", "must map"),
+        ("c.toml", "", "must map"),
         ("c.yaml", "config: c.yaml", "another config"),
         ("c.toml", "seed = ", "c.toml"),
         ("c.ini", "", ".yaml"),

@@ -31,10 +31,7 @@ def find_spec(env_id: str) -> EnvSpec:
     elif name not in gym.registry:
         import ale_py  # noqa: F401
     if name not in gym.registry:
-        if not module and "/" not in name and "-" in name and not did_you_mean(name, gym.registry):
-            hint = " dm_control ids look like dm_control/walker-walk-v0."
-        else:
-            hint = did_you_mean(name, gym.registry)
+        hint = did_you_mean(name, gym.registry) or " Ids look like Hopper-v5 or dm_control/walker-walk-v0."
         raise UsageError(f"--env-id {env_id} is not a known environment.{hint} For your own, write module:Env-v0.")
     spec = gym.registry[name]
     newest = gym.registry.get(f"{spec.name}-v5")
