@@ -91,7 +91,8 @@ class Args:
 
 
 def measure(line_up: dict[str, Contender], env_id: str, args: Args) -> Result:
-    cores, processes, result = sorted(os.sched_getaffinity(0)), {}, {}
+    cores, result = sorted(os.sched_getaffinity(0)), {}
+    processes: dict[str, subprocess.Popen[str]] = {}
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
 

@@ -349,8 +349,7 @@ class FrameScaler(nn.Module):
     def learn(self, frames: Tensor) -> None:
         """Called between rollouts only, so that an update sees the same input as the rollout did."""
         if self.centre:
-            self.count += 1
-            self.mean.lerp_(frames.float().mean(0, keepdim=True), 1 / self.count)
+            self.mean.lerp_(frames.float().mean(0, keepdim=True), 1 / self.count.add_(1))
 
     def forward(self, frames: Tensor, bfloat16: bool) -> Tensor:  # [batch, channels, height, width]
         dtype = torch.bfloat16 if bfloat16 else torch.float32  # both hold whole grey levels exactly

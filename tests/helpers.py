@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 import pytest
-import toy_envs  # noqa: F401
 import torch
+import toy_envs  # noqa: F401
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cleanrl import ppo, ppo_atari, ppo_qrnn

@@ -49,7 +49,8 @@ TEMPLATE = """#!/bin/bash
 echo {{gpus_per_task}} GPUs with {{cpus_per_gpu}} cores each
 ids={{env_ids}}
 numbers={{seeds}}
-srun {{command}} --env-id "${ids[$SLURM_ARRAY_TASK_ID / {{len_seeds}}]}" --seed "${numbers[$SLURM_ARRAY_TASK_ID % {{len_seeds}}]}"
+task=$SLURM_ARRAY_TASK_ID
+srun {{command}} --env-id "${ids[$task / {{len_seeds}}]}" --seed "${numbers[$task % {{len_seeds}}]}"
 """
 needs_slurm = pytest.mark.skipif(not os.environ.get("TEST_SLURM"), reason="needs the test cluster of .ci/with-slurm")
 SLURM = ["--executor", "slurm", "--slurm-partition", "test", "--slurm-mem", "500M", "--slurm-time", "30"]

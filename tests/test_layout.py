@@ -44,6 +44,7 @@ def test_importing_the_scripts_loads_nothing_heavy_and_changes_nothing(tmp_path)
         before = state()
         from cleanrl import {", ".join(SCRIPTS)}
         heavy = {{"wandb", "moviepy", "mujoco", "dm_control", "ale_py", "matplotlib", "jax", "envpool"}}
-        print(heavy & set(sys.modules), state() == before, [f"CartPole{{end}}-v2" in gymnasium.registry for end in ("", "Continuous")])
+        registered = [name in gymnasium.registry for name in ("CartPole-v2", "CartPoleContinuous-v2")]
+        print(heavy & set(sys.modules), state() == before, registered)
     """
     assert python("-c", code).stdout == "set() True [False, True]\n" and not list(tmp_path.iterdir())

@@ -17,7 +17,7 @@ each_core = pytest.mark.parametrize("core", CORES, ids=str)
 @cases("qrnn")
 def test_the_layer_matches_the_worked_values(case):
     given = {name: tensor(value).requires_grad_() for name, value in case["in"].items()}
-    window, (steps, envs, inputs), width = case["in"]["k"], given["x"].shape, given["c_prev"].shape[1]
+    window, inputs, width = case["in"]["k"], given["x"].shape[2], given["c_prev"].shape[1]
     layer = ppo_qrnn.QRNNLayer(inputs, width, window)
     weights = {"gates.weight": torch.cat(list(given["W"]), 1), "gates.bias": given["bias"]}
     state = torch.cat([given["c_prev"], *reversed(list(given["x_prev"]))], 1)

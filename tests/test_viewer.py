@@ -100,8 +100,8 @@ def test_the_skeleton_follows_mocap_bodies_and_every_kind_of_joint():
     model = mujoco.MjModel.from_xml_string("""<mujoco><worldbody>
         <body mocap="true" pos="1 2 3"><geom size="1" pos="0 1 0"/></body>
         <body euler="10 20 30"><freejoint/><geom size="1" pos="1 0 0"/><body pos="0 0 1">
-            <joint type="ball" pos="0 1 0"/><geom size="1"/><body><joint ref="30" axis="1 1 0"/><joint type="slide" ref="1"/>
-            <geom size="1" pos="1 1 1"/></body></body></body></worldbody></mujoco>""")
+            <joint type="ball" pos="0 1 0"/><geom size="1"/><body><joint ref="30" axis="1 1 0"/>
+            <joint type="slide" ref="1"/><geom size="1" pos="1 1 1"/></body></body></body></worldbody></mujoco>""")
     copy = mujoco.MjModel.from_xml_string(replay.skeleton(model, replay._posed(model, data := mujoco.MjData(model))))
     for field in (data.qpos, data.mocap_pos, data.mocap_quat):
         field[:] = np.random.default_rng(0).normal(size=field.shape)
