@@ -75,5 +75,5 @@ STUDIES = {
     "pixel-recall": Study(["PixelCueRecall-v0"], 3, 20_480, {"qrnn": QRNN, "none": f"{QRNN} --rnn none"}),
     "feed-forward-mix": Study(["CartPole-v1"], 3, 200_000, {"none with the mix": f"{QRNN} --rnn none {MIX}"}),
     "qrnn-pong": Study(["PongNoFrameskip-v4"], 1, 200_000, {"qrnn": QRNN}),
-    "playground": Study(["CartpoleBalance"], 1, 300_000, {"vmap": f"{MAIN} --env-backend playground"}),
+    "playground": Study(["CartpoleBalance"], 1, 1_000_000, {"vmap": f"{MAIN} --env-backend playground"}),
 }
