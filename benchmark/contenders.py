@@ -196,7 +196,11 @@ def torchrl_equal(env_id: str, turns: Turns) -> None:
     from torchrl.objectives import ClipPPOLoss
     from torchrl.objectives.value import GAE
 
-    vector = gym.vector.SyncVectorEnv([lambda: make_env(env_id)] * NUM_ENVS, autoreset_mode="SameStep")
+    class NoResetInfo(gym.Wrapper):
+        def reset(self, **options: Any) -> Any:
+            return self.env.reset(**options)[0], {}  # dm_control's holds a None, which TorchRL cannot read
+
+    vector = gym.vector.SyncVectorEnv([lambda: NoResetInfo(make_env(env_id))] * NUM_ENVS, autoreset_mode="SameStep")
     normalise = VecNormV2(["observation"], reduce_batch_dims=True)
     env = TransformedEnv(GymWrapper(vector), Compose(DoubleToFloat(), normalise))
     inputs, outputs = vector.observation_space.shape[1], vector.action_space.shape[1]  # type: ignore[index]
@@ -221,14 +225,14 @@ def torchrl_equal(env_id: str, turns: Turns) -> None:
         turns.tick(BATCH)
 
 
-def scan(_env_id: str, turns: Turns, kind: str) -> None:
-    """One of the QRNN's two scans alone, at the size of a default minibatch."""
+def scan(_env_id: str, turns: Turns, kind: str, width: int) -> None:
+    """One of the QRNN's two scans alone, over 64 steps of `width` cells. A default minibatch has 256."""
     import torch
 
     from cleanrl import ppo_qrnn
 
     device = "cuda" if os.environ.get("SPEED_ON_GPU") else "cpu"
-    a, b = torch.rand(2, RECURRENT["num_steps"], 4, RECURRENT["rnn_size"], device=device)
+    a, b = torch.rand(2, RECURRENT["num_steps"], 4, width // 4, device=device)
     turns.begin()
     while True:
         getattr(ppo_qrnn, f"scan_{kind}")(a, b, b[0])[0, 0, 0].item()

@@ -60,8 +60,11 @@ LINE_UPS = {
         "qrnn": Contender("ours_recurrent"),
         "lstm": Contender("ours_recurrent", flags={"rnn": "lstm"}),
         "RecurrentPPO": Contender("recurrent_ppo"),
-        "loop scan": Contender("scan", flags={"kind": "loop"}),
-        "parallel scan": Contender("scan", flags={"kind": "parallel"}),
+    },
+    "scans": {
+        f"{kind}, {width} cells": Contender("scan", flags={"kind": kind, "width": width})
+        for width in (256, 2048)
+        for kind in ("loop", "parallel")
     },
 }
 RATIOS = [
@@ -73,7 +76,8 @@ RATIOS = [
     ("ours, equal", "TorchRL, equal"),
     ("ours", "limit"),
     ("qrnn", "RecurrentPPO"),
-    ("loop scan", "parallel scan"),
+    ("parallel, 256 cells", "loop, 256 cells"),
+    ("parallel, 2048 cells", "loop, 2048 cells"),
 ]
 
 
@@ -82,7 +86,7 @@ class Args:
     """Time training loops against each other."""
 
     env_ids: tuple[str, ...] = ("HalfCheetah-v4",)  # environments to time
-    line_up: Literal["peers", "scaling", "envpool", "recurrent"] = "peers"  # which contenders
+    line_up: Literal["peers", "scaling", "envpool", "recurrent", "scans"] = "peers"  # which contenders
     only: tuple[str, ...] = ()  # just these contenders, by name
     rounds: int = 5  # turns for each contender
     seconds: float = 2.0  # least length of a turn

@@ -217,7 +217,8 @@ class Recurrence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-        ctx.scan = scan_loop if a.is_cpu else scan_parallel  # a CPU pays for each sum, a GPU for each kernel
+        # The parallel scan makes fewer calls and more sums. On a CPU, the sums cost more once the steps are wide.
+        ctx.scan = scan_loop if a.is_cpu and c.numel() > 512 else scan_parallel
         cells = ctx.scan(a, b, c)
         ctx.save_for_backward(a, c, cells)
         return cells

@@ -34,7 +34,8 @@ def test_the_layer_matches_the_worked_values(case):
 @cases("scan")
 @pytest.mark.parametrize("scan", [ppo_qrnn.scan_loop, ppo_qrnn.scan_parallel])
 def test_both_scans_match_the_worked_values(case, scan, monkeypatch):
-    monkeypatch.setattr(ppo_qrnn, "scan_loop", scan)
+    for name in ("scan_loop", "scan_parallel"):
+        monkeypatch.setattr(ppo_qrnn, name, scan)
     given = {name: tensor(value).requires_grad_() for name, value in case["in"].items()}
     cells = ppo_qrnn.Recurrence.apply(given["a"], given["b"], given["c_prev"])
     cells.backward(given["upstream"])
