@@ -230,7 +230,9 @@ def scan(_env_id: str, turns: Turns, kind: str, width: int) -> None:
     import torch
 
     from cleanrl import ppo_qrnn
+    from cleanrl_utils.hardware import keep_freed_memory
 
+    keep_freed_memory()  # as in training
     device = "cuda" if os.environ.get("SPEED_ON_GPU") else "cpu"
     a, b = torch.rand(2, RECURRENT["num_steps"], 4, width // 4, device=device)
     turns.begin()

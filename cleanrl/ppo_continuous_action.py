@@ -41,7 +41,7 @@ class Args(RunArgs):
     learning_rate: float = 7e-4  # Adam's step size
     critic_lr_scale: float = 2.0  # the critic's step size, as a multiple of --learning-rate
     anneal_lr: bool = True  # lower the step size linearly to 0
-    gamma: float = 0.995  # discount factor
+    gamma: float | None = None  # discount factor; by default 0.995, or 0.99 under a time limit below 400 steps
     gae_lambda: float = 0.92  # 0 trusts the critic, 1 trusts the sampled rewards
     bootstrap_truncation: bool = True  # at a time limit, go on with the critic's value of the last observation
     recompute_gae: bool = True  # estimate the advantages again before every epoch
@@ -278,6 +278,7 @@ def compute_gae(
 @torch.no_grad()
 def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
     """The advantages and the values that they rest on, both [batch], by the critic as it is now."""
+    assert args.gamma is not None
     values = agent.get_value(rollout.obs)
     next_values = values[1:].clone()
     next_values.view(-1)[rollout.final_index] = agent.get_value(rollout.final_obs)
@@ -425,6 +426,8 @@ def train(args: Args) -> Summary:
     seed_everything(args.seed)
 
     with make_batch(make_env, args) as envs:
+        if args.gamma is None:  # 0.995 looks 200 steps ahead, and short episodes give the critic too little of that
+            args.gamma = 0.99 if (envs.max_episode_steps or math.inf) < 400 else 0.995
         agent = Agent(envs.observation_space, envs.action_space, args).to(device)
         actor_weights = [*agent.actor_mean.parameters(), agent.actor_logstd]
         groups = [{"params": actor_weights}, {"params": list(agent.critic.parameters())}]

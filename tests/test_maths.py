@@ -135,7 +135,7 @@ def test_the_discrete_loss_and_its_gradient_with_parts_of_unequal_size():
 
 
 def one_rollout(**changes):
-    args = tiny_args(**{"env_id": "Counter-v0", "norm_obs": False, "num_steps": 12} | changes)
+    args = tiny_args(**{"env_id": "Counter-v0", "norm_obs": False, "num_steps": 12, "gamma": 0.99} | changes)
     with make_batch(continuous.make_env, args) as envs:
         agent = continuous.Agent(envs.observation_space, envs.action_space, args)
         normalizer = continuous.ObsNormalizer(envs.observation_space.shape, args.norm_obs)

@@ -86,7 +86,8 @@ def test_resuming_a_finished_run_changes_nothing(capsys):
 
 def test_what_a_resume_refuses():
     folder = tiny_run(gamma=0.9)
-    assert "--gamma (was 0.9" in refusal(resume, folder, "--gamma", continuous.Args().gamma)
+    assert "--gamma (was 0.9" in refusal(resume, folder, "--gamma", 0.99)
+    assert "--vf-coef" in refusal(resume, tiny_run(vf_coef=1, runs_dir="other"), "--vf-coef", continuous.Args().vf_coef)
     assert "--seed" in refusal(resume, folder, "--seed", 2)
     assert "only raise --total-timesteps" in refusal(resume, folder, "--total-timesteps", 64)
     assert "ppo_continuous_action.py" in refusal(resume, folder, script=ppo)

@@ -61,6 +61,14 @@ def test_the_run_folder(name):
     assert same_weights(folder, Path(script.train(script.Args(config=str(folder / "config.json")))["run_dir"]))
 
 
+@pytest.mark.parametrize(
+    ("limit", "given", "used"), [(None, None, 0.995), (400, None, 0.995), (200, None, 0.99), (200, 0.9, 0.9)]
+)
+def test_the_default_discount_follows_the_time_limit(limit, given, used):
+    folder = tiny_run(env_id="Counter-v0", max_episode_steps=limit, gamma=given)
+    assert checkpoint_of(folder)["config"]["gamma"] == used
+
+
 def test_returns_are_raw_and_each_episode_is_logged_once():
     folder = tiny_run(env_id="Counter-v0", env_kwargs={"length": 3}, num_steps=12, total_timesteps=24)
     assert scalars(folder, "charts/episodic_return") == [(step, 3) for step in (5, 6, 11, 12, 17, 18, 23, 24)]

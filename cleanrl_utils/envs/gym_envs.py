@@ -47,6 +47,7 @@ def _wait(semaphore: Any, is_alive: Callable[[], bool]) -> bool:
 class GymEnvs(Envs):
     def __init__(self, first: gym.Env, make_env: Callable[[], gym.Env], num_envs: int, processes: int = 1) -> None:
         super().__init__(num_envs, first.observation_space, first.action_space)
+        self.max_episode_steps = first.spec.max_episode_steps if first.spec else None
         self._obs = _shared((num_envs, *self.observation_space.shape), self.observation_space.dtype)
         self._final_obs = _shared(self._obs.shape, self._obs.dtype)
         self._actions = _shared((num_envs, *self.action_space.shape), self.action_space.dtype)

@@ -95,7 +95,7 @@ class PlaygroundEnvs(Envs):
     def __init__(self, args: Any, num_envs: int) -> None:
         overrides = {name: value for name, value in args.env_kwargs.items() if name != "render_mode"}
         self.task = task = _load_task(args.env_id, json.dumps(overrides, sort_keys=True), args.playground_assets)
-        self.max_episode_steps = args.max_episode_steps or task.episode_length // task.action_repeat
+        self.max_episode_steps: int = args.max_episode_steps or task.episode_length // task.action_repeat
         observations = gym.spaces.Box(-np.inf, np.inf, (task.obs_size,), np.float32)
         super().__init__(num_envs, observations, gym.spaces.Box(-1, 1, (task.env.action_size,), np.float32))
 

@@ -31,6 +31,8 @@ class Episode(NamedTuple):
 class Envs(ABC):
     """Subclasses step a simulator. This class checks what it returns and keeps the raw episode returns."""
 
+    max_episode_steps: int | None = None  # the time limit, if the simulator declares one
+
     def __init__(self, num_envs: int, observation_space: gym.Space, action_space: gym.Space) -> None:
         self.num_envs = num_envs
         self.observation_space: Any = observation_space  # of one environment
