@@ -231,7 +231,7 @@ class Run:
     def _save(self) -> None:
         self.logger.flush(to_disk=True)
         checkpoints.save(self._snapshot, self.folder / "checkpoint.pt")
-        self._saved_step, self._saved_at = self.global_step, time.monotonic()
+        self._saved_step, self._saved_at = self._snapshot["global_step"], time.monotonic()
         self._write_summary()
 
     @property
