@@ -46,8 +46,9 @@ def scores_block(name: str) -> str:
     study, results = STUDIES[name], read_rows(RESULTS / f"{name}.csv")
     if not results:
         return f"Not run yet. To run it: `python benchmark/study.py --names {name}`\n"
-    header = ["environment", "setting", "steps", "seeds", "training return", "each seed", "evaluation", "CleanRL, best"]
-    rows = []
+    header = ["environment", "setting", "steps", "seeds", "training return", "each seed", "evaluation"]
+    header += ["random policy", "CleanRL, best"]
+    rows, chance = [], {row["env_id"]: row["score"] for row in read_rows(RESULTS / "random.csv")}
     for env_id in study.env_ids:
         for label in study.arms:
             runs = [row for row in results if (row["env_id"], row["label"]) == (env_id, label)]
@@ -56,9 +57,8 @@ def scores_block(name: str) -> str:
             )
             each = ", ".join(f"{float(run['train_return']):.4g}" for run in runs) if len(runs) > 1 else ""
             figures = _spread(runs, "train_return") or "not run", each, _spread(runs, "eval_return")
-            rows.append(
-                [env_id, label, steps, f"{len(runs)} of {study.seeds}", *figures, best_published(env_id, study.steps)]
-            )
+            others = chance.get(env_id, ""), best_published(env_id, study.steps)
+            rows.append([env_id, label, steps, f"{len(runs)} of {study.seeds}", *figures, *others])
     keep = [i for i in range(len(header)) if any(row[i] for row in rows) and (i != 1 or len(study.arms) > 1)]
     table = markdown_table(Table(name, [header[i] for i in keep], [[row[i] for i in keep] for row in rows]))
     return f"{table}\n![Learning curves](figures/{name}.png)\n\nMade by `python benchmark/study.py --names {name}`.\n"
