@@ -81,5 +81,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UsageError(
-            f"this needs the '{extra}' extra ({error}). In the project's folder, run: pip install -e \".[{extra}]\""
+            f"this needs the '{extra}' extra ({error}). In the project's folder, run: pip install -e \".[{extra}]\"\n"
+            f'If you installed a wheel or a git URL, run: pip install "cleanrl-ppo[{extra}]"'
         ) from None

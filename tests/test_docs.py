@@ -1,5 +1,6 @@
 """The README and the manual: their commands run, shortened, and their tables match the committed results."""
 
+import ast
 import glob
 import re
 import runpy
@@ -96,3 +97,13 @@ def test_the_speed_benchmark_and_the_baseline_run():
     assert all(name in output for name in [*names, "ours, not compiled / SB3", "gradient steps"])
     python(ROOT / "benchmark/sb3_ppo.py", "--env-id", "Pendulum-v1", "--total-timesteps", 2048)
     assert "(n=1)" in python("-m", "cleanrl_utils.compare").stdout
+
+
+def test_every_mutation_still_applies(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmark")
+    import mutations
+
+    for mutation in mutations.MUTATIONS:
+        assert ast.parse(mutations.mutated(mutation)).body and mutation.wrong != mutation.right
+    with pytest.raises(ValueError, match="Update this mutation"):
+        mutations.mutated(mutation._replace(right="no script holds this"))

@@ -114,7 +114,8 @@ def test_bad_input(module, line, cause):
 )
 def test_a_missing_extra_names_its_install_command(module, extra, line, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    assert f'pip install -e ".[{extra}]"' in refusal(call, export, f"{tiny_run()} {line}")
+    message = refusal(call, export, f"{tiny_run()} {line}")
+    assert f'pip install -e ".[{extra}]"' in message and f'pip install "cleanrl-ppo[{extra}]"' in message
 
 
 def test_videos_and_overwriting():
