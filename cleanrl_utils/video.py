@@ -1,6 +1,8 @@
 """Record a policy to .mp4 or .gif. Frames go straight to ffmpeg, so a long clip needs no more memory."""
 
 import dataclasses
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -20,6 +22,9 @@ TARGET_FPS = 15
 
 def open_camera(make_env: Callable[[Any], gym.Env], args: RunArgs) -> gym.Env:
     """The script's environment, able to render. One frame is drawn now, so that a failure comes before training."""
+    if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+        for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # or pygame prints errors as it looks for devices
+            os.environ.setdefault(name, "dummy")
     env = make_env(dataclasses.replace(args, env_kwargs=args.env_kwargs | {"render_mode": "rgb_array"}))
     try:
         env.reset(seed=0)

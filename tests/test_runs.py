@@ -175,6 +175,13 @@ def test_videos_reach_wandb_once_each_with_no_display():
     assert b"losses/value_loss" in next(offline.glob("*.wandb")).read_bytes()
 
 
+def test_recording_with_no_display_prints_no_error():
+    variables = {name: value for name, value in environment().items() if not name.startswith(("SDL", "XDG", "WAYLAND"))}
+    flags = tiny_flags(env_id="Pendulum-v1", video_max_frames=2, eval_max_steps=5)
+    assert "error" not in python(MAIN, *flags, "--capture-video", env=variables).stderr
+    assert list(Path("videos").glob("*/*.mp4"))
+
+
 def test_tracking_without_a_key_is_one_message(tmp_path):
     variables = environment(WANDB_MODE="online", HOME=str(tmp_path), WANDB_BASE_URL="http://127.0.0.1:9")
     variables |= {"NETRC": str(tmp_path / "netrc")}
