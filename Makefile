@@ -1,6 +1,8 @@
 PYTHON ?= python3
 EXTRAS ?= dev
 BIN := .venv/bin
+# From Python 3.13 on, dm-control has to be installed apart: see pyproject.toml.
+DM_CONTROL := $(BIN)/pip install --quiet --no-deps -c constraints.txt dm-control
 
 .PHONY: run test lint docs
 
@@ -24,8 +26,10 @@ $(BIN)/pip:
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -c constraints.txt -e .
+	$(DM_CONTROL)
 	touch $@
 
 .venv/.installed-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -c constraints.txt -e ".[$*]"
+	$(DM_CONTROL)
 	touch $@ .venv/.installed

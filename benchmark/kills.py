@@ -2,7 +2,7 @@
 
 python benchmark/kills.py --kills 50
 
-The runs save after every update, so that many kills land in a write. A run is killed up to four times. Each moment is
+The runs save after every update, so that some kills land in a write. A run is killed up to four times. Each moment is
 drawn evenly over the work that remains, from the first file that the process writes to the end of its evaluation.
 """
 

@@ -1,5 +1,7 @@
 """One contract for every simulator adapter, the dm_control suite, and our own environments."""
 
+import sys
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -143,6 +145,22 @@ def test_the_task_that_needs_opengl_to_reset_finds_it():
     need_opengl()
     python(MAIN, *tiny_flags(env_id="dm_control/quadruped-escape-v0", total_timesteps=32))
     assert len(set(DM_CONTROL)) == 50 and summary_of(only_run())["status"] == "finished"
+
+
+def test_without_dm_control_the_error_names_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "dm_control", None)
+    assert "pip install --no-deps dm-control" in refusal(tiny_run, env_id="dm_control/cartpole-balance-v0")
+
+
+def test_the_dm_control_suite_loads_silently_without_labmaze():
+    program = """
+import sys
+sys.modules["labmaze"] = None
+import gymnasium
+from cleanrl_utils.envs.registry import find_spec
+print(gymnasium.make(find_spec("dm_control/cartpole-balance-v0")).action_space.shape)
+"""
+    assert python("-c", program).stdout == "(1,)\n"
 
 
 def test_a_model_drawn_at_random_is_the_same_in_all_of_a_run():

@@ -1,10 +1,11 @@
 """From an id to a Gymnasium environment, with an error that says what to do when there is none."""
 
 import functools
-import importlib
+import importlib.util
 import os
 import sys
 import warnings
+from contextlib import redirect_stdout
 from typing import Any
 
 import gymnasium as gym
@@ -24,8 +25,7 @@ def find_spec(env_id: str) -> EnvSpec:
     if module:
         _import_users_module(module)
     if name.startswith("dm_control/"):
-        with warnings.catch_warnings(action="ignore"):  # GLFW warns that there is no display
-            import shimmy  # noqa: F401
+        _register_dm_control()
     elif name == "CartPole-v2":
         tasks.register_cartpole_v2()
     elif name not in gym.registry:
@@ -38,6 +38,17 @@ def find_spec(env_id: str) -> EnvSpec:
     if newest and _is_gym_mujoco(newest) and (name in REMOVED_FROM_MUJOCO or spec.version in (2, 3)):
         raise UsageError(f"{name} cannot load on current MuJoCo. Use --env-id {newest.id}.")
     return spec
+
+
+def _register_dm_control() -> None:
+    if not importlib.util.find_spec("dm_control"):
+        raise UsageError(
+            "dm_control is not installed. From Python 3.13 on it comes apart, because its labmaze dependency has no "
+            "wheels there. Run: pip install --no-deps dm-control"
+        )
+    # GLFW warns that there is no display, and Shimmy prints that the locomotion tasks lack labmaze.
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(None):
+        import shimmy  # noqa: F401
 
 
 def _import_users_module(module: str) -> None:
