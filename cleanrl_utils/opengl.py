@@ -1,9 +1,11 @@
 """Find an OpenGL back end for MuJoCo. It reads MUJOCO_GL once, on import, and never falls back by itself."""
 
 import functools
+import importlib
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from typing import Any
 
 from cleanrl_utils.errors import UsageError
@@ -22,6 +24,18 @@ def _works(backend: str) -> bool:
         return subprocess.run(command, env=environment, capture_output=True, timeout=60).returncode == 0
     except subprocess.TimeoutExpired:
         return False
+
+
+@functools.cache
+def load_triton_first() -> None:
+    """Call before a simulator is imported, since that may load Mesa's renderer.
+
+    Torch's CUDA build imports Triton when an optimiser is made. Triton and Mesa each bring an LLVM, and the process
+    crashes if Mesa's was loaded first.
+    """
+    if "OpenGL" not in sys.modules:  # if it is too late, the import would only bring the crash forward
+        with suppress(ImportError):
+            importlib.import_module("triton")
 
 
 def ensure_opengl() -> None:

@@ -1,6 +1,7 @@
 """One contract for every simulator adapter, the dm_control suite, and our own environments."""
 
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -150,6 +151,12 @@ def test_the_task_that_needs_opengl_to_reset_finds_it():
 def test_without_dm_control_the_error_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "dm_control", None)
     assert "pip install --no-deps dm-control" in refusal(tiny_run, env_id="dm_control/cartpole-balance-v0")
+
+
+def test_triton_is_imported_before_any_simulator():
+    Path("triton.py").write_text("import sys; print({'mujoco', 'dm_control', 'OpenGL'} & set(sys.modules))")
+    program = "from cleanrl_utils.envs.registry import find_spec; find_spec('dm_control/cartpole-balance-v0')"
+    assert python("-c", program).stdout == "set()\n"
 
 
 def test_the_dm_control_suite_loads_silently_without_labmaze():

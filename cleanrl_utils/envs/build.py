@@ -15,6 +15,7 @@ from cleanrl_utils.envs.registry import NEEDS_OPENGL_TO_RESET, is_atari, is_safe
 from cleanrl_utils.envs.vector import Envs, SingleEnv
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.hardware import thread_count
+from cleanrl_utils.opengl import load_triton_first
 from cleanrl_utils.run_args import RunArgs
 
 
@@ -34,6 +35,7 @@ def _backend(args: RunArgs) -> Any:
 
 def load_env(args: RunArgs, actions: tuple[type[gym.Space], ...]) -> gym.Env:
     """The bare environment. `actions` are the kinds of action space that the script can handle."""
+    load_triton_first()
     if backend := _backend(args):
         env = backend.make_single(args)
     elif is_atari(args.env_id) and args.env_kwargs.get("obs_type") != "ram":

@@ -13,7 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from cleanrl_utils.envs import tasks
 from cleanrl_utils.errors import UsageError, did_you_mean, first_line, warn
-from cleanrl_utils.opengl import ensure_opengl, render_quickly
+from cleanrl_utils.opengl import ensure_opengl, load_triton_first, render_quickly
 from cleanrl_utils.run_args import RunArgs
 
 NEEDS_OPENGL_TO_RESET = {"dm_control/quadruped-escape-v0"}  # it uploads a new terrain to the renderer
@@ -21,6 +21,7 @@ REMOVED_FROM_MUJOCO = {"Pusher-v4"}  # with all -v2 and -v3 ids
 
 
 def find_spec(env_id: str) -> EnvSpec:
+    load_triton_first()
     module, _, name = env_id.rpartition(":")
     if module:
         _import_users_module(module)
