@@ -35,6 +35,8 @@ MUTATIONS = [
     Mutation("next values off by one", "ppo_atari", "torch.cat([values[1:],", "torch.cat([values[:-1],"),
     Mutation("bootstrap from the next episode", MAIN, "step.final_obs[step.truncated]", "step.obs[step.truncated]"),
     Mutation("the same, with discrete actions", "ppo", "step.final_obs[step.truncated]", "step.obs[step.truncated]"),
+    Mutation("the same, with pixels", "ppo_atari", "step.final_obs[step.truncated]", "step.obs[step.truncated]"),
+    Mutation("the same, with memory", "ppo_qrnn", "step.final_obs[step.truncated]", "step.obs[step.truncated]"),
     Mutation("a rollout starts one step back", "ppo", "obs = rollout.obs[-1]", "obs = rollout.obs[-2]"),
     Mutation("gradients pile up", "ppo_qrnn", "optimizer.zero_grad()", "pass"),
     Mutation("the critic's step size is not scaled", MAIN, "learning_rate * args.critic_lr_scale", "learning_rate"),

@@ -1,5 +1,6 @@
 """Every gradient step of a short run, in each script, against a slow PPO written with loops."""
 
+import copy
 import itertools
 
 import pytest
@@ -138,3 +139,33 @@ def test_each_gradient_step_is_ppos(script, flags, switches, monkeypatch):
         script.train(args)
     assert shadow.steps_checked == UPDATES * EPOCHS * MINIBATCHES and shadow.clipped
     assert any(rollout.truncated.any() for rollout in shadow.rollouts)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"), [(ppo, RAGGED_DISCRETE), (continuous, RAGGED), (ppo_atari, {}), (ppo_qrnn, RAGGED)]
+)
+def test_a_rollout_holds_what_the_environments_returned(script, flags, monkeypatch):
+    steps, rollouts, collect = [], [], script.collect_rollout
+
+    def collect_rollout(agent, envs, *others):
+        def step(actions, step=envs.step):
+            steps.append(copy.deepcopy(result := step(actions)))
+            return result
+
+        monkeypatch.setattr(envs, "step", step)
+        result = collect(agent, envs, *others)
+        rollouts.append(result[0] if script is ppo_qrnn else result)
+        return result
+
+    def seen(rows):
+        return torch.cat([torch.from_numpy(row) for row in rows]).to(rollout.obs.dtype)
+
+    monkeypatch.setattr(script, "collect_rollout", collect_rollout)
+    script.train(tiny_args(script, total_timesteps=32, max_episode_steps=4, eval_episodes=0, norm_obs=False, **flags))
+    (rollout,) = rollouts
+    final_obs = torch.cat(list(rollout.final_obs.values())) if script is ppo_qrnn else rollout.final_obs
+    assert torch.equal(rollout.obs[1:].flatten(0, 1), seen(step.obs for step in steps))
+    assert torch.equal(final_obs, seen(step.final_obs[step.truncated] for step in steps if step.truncated.any()))
+    assert not torch.equal(final_obs, rollout.obs[1:][rollout.truncated])
+    assert rollout.terminated.tolist() == [step.terminated.tolist() for step in steps]
+    assert rollout.truncated.tolist() == [step.truncated.tolist() for step in steps]
