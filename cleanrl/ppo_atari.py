@@ -91,7 +91,7 @@ def make_games(args: Args, num_envs: int) -> AtariEnvs:
 
 
 def make_env(args: Args) -> gym.Env:
-    """One whole game with raw scores, for evaluation and video."""
+    """One whole game with raw scores, for evaluation and video. It presses FIRE after a lost life."""
     return make_games(args, 1).single()
 
 

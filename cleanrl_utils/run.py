@@ -318,6 +318,8 @@ class Run:
                 self._draw_pictures()
             if args.capture_video:
                 self._record_video()
+            if args.eval_episodes:
+                say(f"Saved. Evaluating over {args.eval_episodes} episodes.")
             evaluation = self._evaluate() if args.eval_episodes else None
             self._signals.held = True
             self.logger.final_returns(evaluation.returns if evaluation else [], self.global_step)

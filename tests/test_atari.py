@@ -70,17 +70,25 @@ def test_training_evaluation_and_video_see_the_same_game():
         seen = [envs.reset([7, 5])[1], plain.reset(seed=5)[0], camera.reset(seed=5)[0]]
         for action in np.random.default_rng(0).integers(4, size=100):
             assert np.array_equal(seen[0], seen[1]) and np.array_equal(seen[0], seen[2])
-            seen = [envs.step(np.array([0, action])).obs[1], plain.step(action)[0], camera.step(action)[0]]
+            served = 1 if envs.life_lost[1] else action
+            seen = [envs.step(np.array([0, served])).obs[1], plain.step(action)[0], camera.step(action)[0]]
     screen = np.asarray(Image.fromarray(camera.render()).convert("L").resize((84, 84), Image.Resampling.BOX))
     paddle = [np.flatnonzero(image[76, 5:-5] > 30).mean() for image in (screen, seen[0][-1])]
     assert camera.render().shape == (210, 160, 3) and paddle[0] == pytest.approx(paddle[1], abs=2)
 
 
 def test_evaluation_ends_for_a_policy_that_never_fires():
-    env = ppo_atari.make_env(breakout(env_kwargs={"max_num_frames_per_episode": 1200}))
-    result = evaluate_policy(lambda obs, deterministic: torch.zeros(1), env, 1, seed=1)
-    assert result.cap == 300 and len(result.returns) == 1
-    assert ppo_atari.make_env(breakout()).spec.max_episode_steps == 27_000
+    env = ppo_atari.make_env(breakout())
+    result = evaluate_policy(lambda obs, deterministic: torch.zeros(1), env, 2, seed=1, max_steps=1000)
+    assert result.capped == 0 and env.spec.max_episode_steps == 27_000  # each of its five balls is served
+
+
+def test_a_game_without_fire_keeps_the_policys_action_after_a_lost_life():
+    args = breakout(env_id="MsPacmanNoFrameskip-v4")
+    with ppo_atari.make_games(args, 1) as envs, ppo_atari.make_env(args) as single:
+        envs.reset([1]), single.reset(seed=1)
+        while not single.envs.info["lives"][0] < 2:
+            assert np.array_equal(envs.step(np.array([3])).obs[0], single.step(3)[0])
 
 
 @pytest.mark.parametrize(("kind", "count"), [("normal", 1_684_128), ("large", 2_788_320), ("grouped", 2_861_696)])

@@ -35,7 +35,7 @@ class AtariEnvs(Envs):
 
     def __init__(self, args: RunArgs, num_envs: int, **preprocessing: Any) -> None:
         sticky = stickiness(args)
-        from ale_py import ALEInterface, AtariVectorEnv, LoggerMode
+        from ale_py import Action, ALEInterface, AtariVectorEnv, LoggerMode
 
         ALEInterface.setLoggerMode(LoggerMode.Error)
         if unknown := args.env_kwargs.keys() - {*GAME_OPTIONS, "render_mode"}:
@@ -57,15 +57,21 @@ class AtariEnvs(Envs):
             # The native environment cannot render. A twin with the same seed and actions plays the game in colour.
             screen: dict[str, Any] = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
             self._games.append(AtariVectorEnv(game["game"], num_envs, **options, **preprocessing | screen))
+        actions = list(self._games[0].ale.get_action_set())
+        can_fire = preprocessing.get("use_fire_reset", True) and Action.FIRE in actions
+        self._fire, self._serves = actions.index(Action.FIRE) if can_fire else 0, False
         super().__init__(num_envs, self._games[0].single_observation_space, self._games[0].single_action_space)
 
     def _reset(self, seeds: Sequence[int]) -> np.ndarray:
         results = [games.reset(seed=np.array(seeds)) for games in self._games]
         self._screens = results[-1][0]
         obs, self.info = results[0]
+        self.life_lost = np.zeros(self.num_envs, bool)
         return obs
 
     def _step(self, actions: np.ndarray) -> Step:
+        if self._serves:
+            actions = np.where(self.life_lost, self._fire, actions)
         results = [games.step(np.ascontiguousarray(actions, np.int64)) for games in self._games]
         self._screens = results[-1][0]
         obs, reward, terminated, truncated, info = results[0]
@@ -74,6 +80,8 @@ class AtariEnvs(Envs):
         return Step(obs, reward.astype(np.float64), terminated, truncated, info.get("final_obs", obs))
 
     def single(self) -> gym.Env:
+        """FIRE is pressed after a lost life. A sampled policy does that by chance; a deterministic one may never."""
+        self._serves = bool(self._fire)
         env = SingleEnv(self, self.max_episode_steps, (lambda: self._screens[0, -1]) if self._games[1:] else None)
         env.metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # 60 frames a second, 4 to a step
         return env
