@@ -39,5 +39,6 @@ nav:
   - Reference:
       - flags.md
       - runs.md
+      - reliability.md
       - limits.md
       - contributing.md
