@@ -2,7 +2,8 @@ site_name: cleanrl-ppo
 theme:
   name: material
   font: false
-  features: [navigation.sections, content.code.copy]
+  features: [navigation.sections, content.code.copy, toc.integrate]
+extra_css: [wide.css]
 hooks: [docs/hooks.py]
 exclude_docs: |
   hooks.py
