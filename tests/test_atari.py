@@ -77,6 +77,12 @@ def test_training_evaluation_and_video_see_the_same_game():
     assert camera.render().shape == (210, 160, 3) and paddle[0] == pytest.approx(paddle[1], abs=2)
 
 
+def test_evaluation_is_cut_at_the_games_frame_limit():
+    env = ppo_atari.make_env(breakout(env_kwargs={"max_num_frames_per_episode": 1200}))
+    result = evaluate_policy(lambda obs, deterministic: torch.zeros(1), env, 1, seed=1)
+    assert result.cap == 300 and len(result.returns) == 1
+
+
 def test_evaluation_ends_for_a_policy_that_never_fires():
     env = ppo_atari.make_env(breakout())
     result = evaluate_policy(lambda obs, deterministic: torch.zeros(1), env, 2, seed=1, max_steps=1000)

@@ -35,7 +35,7 @@ class AtariEnvs(Envs):
 
     def __init__(self, args: RunArgs, num_envs: int, **preprocessing: Any) -> None:
         sticky = stickiness(args)
-        from ale_py import Action, ALEInterface, AtariVectorEnv, LoggerMode
+        from ale_py import ALEInterface, AtariVectorEnv, LoggerMode
 
         ALEInterface.setLoggerMode(LoggerMode.Error)
         if unknown := args.env_kwargs.keys() - {*GAME_OPTIONS, "render_mode"}:
@@ -57,9 +57,8 @@ class AtariEnvs(Envs):
             # The native environment cannot render. A twin with the same seed and actions plays the game in colour.
             screen: dict[str, Any] = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
             self._games.append(AtariVectorEnv(game["game"], num_envs, **options, **preprocessing | screen))
-        actions = list(self._games[0].ale.get_action_set())
-        can_fire = preprocessing.get("use_fire_reset", True) and Action.FIRE in actions
-        self._fire, self._serves = actions.index(Action.FIRE) if can_fire else 0, False
+        self._fires_on_reset = preprocessing.get("use_fire_reset", True)
+        self._serve: int | None = None  # the action that replaces the policy's after a lost life
         super().__init__(num_envs, self._games[0].single_observation_space, self._games[0].single_action_space)
 
     def _reset(self, seeds: Sequence[int]) -> np.ndarray:
@@ -70,8 +69,8 @@ class AtariEnvs(Envs):
         return obs
 
     def _step(self, actions: np.ndarray) -> Step:
-        if self._serves:
-            actions = np.where(self.life_lost, self._fire, actions)
+        if self._serve is not None:
+            actions = np.where(self.life_lost, self._serve, actions)
         results = [games.step(np.ascontiguousarray(actions, np.int64)) for games in self._games]
         self._screens = results[-1][0]
         obs, reward, terminated, truncated, info = results[0]
@@ -81,7 +80,9 @@ class AtariEnvs(Envs):
 
     def single(self) -> gym.Env:
         """FIRE is pressed after a lost life. A sampled policy does that by chance; a deterministic one may never."""
-        self._serves = bool(self._fire)
+        names = [action.name for action in self._games[0].ale.get_action_set()]
+        if self._fires_on_reset and "FIRE" in names:
+            self._serve = names.index("FIRE")
         env = SingleEnv(self, self.max_episode_steps, (lambda: self._screens[0, -1]) if self._games[1:] else None)
         env.metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # 60 frames a second, 4 to a step
         return env
