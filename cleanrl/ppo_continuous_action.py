@@ -37,6 +37,7 @@ class Args(RunArgs):
     num_steps: int = 128  # steps of each environment in a rollout
     num_minibatches: int = 8  # gradient steps in an epoch
     update_epochs: int = 6  # passes over each rollout
+    stagger_episodes: bool = True  # cut the first episodes short, so that the environments do not run in step
 
     learning_rate: float = 7e-4  # Adam's step size
     critic_lr_scale: float = 2.0  # the critic's step size, as a multiple of --learning-rate
@@ -59,6 +60,7 @@ class Args(RunArgs):
     hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths of the actor and of the critic
     activation: Literal["silu", "tanh", "relu", "elu"] = "silu"  # the hidden layers' non-linearity
     layer_norm: bool = True  # normalise each hidden layer
+    critic_gain: float = 0.0  # size of the critic's last weights at the start; 0 starts every value at 0
     init_logstd: float = -0.5  # log of the action noise's standard deviation at the start
     anneal_std: bool = True  # keep the learned noise in a band that falls linearly to --final-std
     final_std: float = 0.05  # the top of that band at the end
@@ -188,7 +190,7 @@ class Agent(nn.Module):
     def __init__(self, observation_space: gym.spaces.Box, action_space: gym.spaces.Box, args: Args) -> None:
         super().__init__()
         obs_size, action_size = observation_space.shape[0], math.prod(action_space.shape)
-        self.critic = make_mlp(obs_size, 1, 1.0, args)
+        self.critic = make_mlp(obs_size, 1, args.critic_gain, args)
         self.actor_mean = make_mlp(obs_size, action_size, 0.01, args)  # a small gain starts every mean near 0
         self.actor_logstd = nn.Parameter(torch.full((action_size,), float(args.init_logstd)))
         self.scaler = ActionScaler(action_space, args.rescale_actions)
@@ -445,6 +447,9 @@ def train(args: Args) -> Summary:
 
         with Run(args, __file__, envs, state, make_env, load_policy) as run:
             obs = normalizer(envs.reset(run.env_seeds), learn=True).to(device)
+            if args.stagger_episodes and (limit := envs.max_episode_steps):
+                # In step, a rollout would hold only the starts of episodes, and a later one only their ends.
+                envs.cut_first_episodes([limit * index // args.num_envs for index in range(args.num_envs)])
             for iteration in run.iterations:
                 remaining = 1 - iteration / args.num_iterations
                 learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)

@@ -13,7 +13,7 @@ import torch
 
 from cleanrl_utils.errors import UsageError, first_line
 from cleanrl_utils.files import write_bytes
-from cleanrl_utils.flags import convert
+from cleanrl_utils.old_configs import convert_stored
 
 FORMAT_VERSION = 1
 REQUIRED = {"script": str, "config": dict, "global_step": int, "metrics": dict, "spaces": dict, "agent": dict}
@@ -81,7 +81,7 @@ def load_checkpoint(location: str | Path | Checkpoint) -> Checkpoint:
 
 
 def stored_args(cls: type[T], checkpoint: Checkpoint) -> T:
-    return cls(**convert(cls, checkpoint["config"], "the checkpoint's config"))
+    return cls(**convert_stored(cls, checkpoint["config"], "the checkpoint's config"))
 
 
 def describe_space(space: gym.Space) -> dict[str, Any]:

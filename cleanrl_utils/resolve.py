@@ -11,6 +11,7 @@ from cleanrl_utils.config_file import read_config
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.flags import convert, flag, read_flags
 from cleanrl_utils.jobs import environment_tags, job_id
+from cleanrl_utils.old_configs import convert_stored
 from cleanrl_utils.run_args import BOOKKEEPING, RunArgs
 from cleanrl_utils.run_folder import folder_of_job
 
@@ -20,7 +21,9 @@ A = TypeVar("A", bound=RunArgs)
 def _with_config(cls: type, given: dict[str, Any]) -> dict[str, Any]:
     if given.get("config") is None:
         return given
-    values = convert(cls, read_config(given["config"]), given["config"])
+    values = read_config(given["config"])
+    written_by_a_run = {"config", "resume"} <= values.keys()
+    values = (convert_stored if written_by_a_run else convert)(cls, values, given["config"])
     if values.get("config") is not None:
         raise UsageError(f"{given['config']} names another config file. Copy that file's values into it.")
     return values | given | {"config": None}
@@ -60,7 +63,7 @@ def _resumed(cls: type[A], given: dict[str, Any], script: Path) -> A:
         )
     if checkpoint["script"] != script.stem:
         raise UsageError(f"{path} was written by {checkpoint['script']}.py. Resume it with that script.")
-    stored = dataclasses.asdict(cls(**convert(cls, checkpoint["config"], str(path))))
+    stored = dataclasses.asdict(cls(**convert_stored(cls, checkpoint["config"], str(path))))
     free = {*BOOKKEEPING, "total_timesteps"}
     changed = [name for name, value in given.items() if value != stored[name] and name not in free]
     if changed:

@@ -14,6 +14,7 @@ from helpers import (
     only_run,
     python,
     refusal,
+    scalars,
     summary_of,
     tiny_args,
     tiny_flags,
@@ -49,10 +50,11 @@ def adapter(request):
     return ADAPTERS[request.param]
 
 
-def trace(flags, steps, seeds=(1, 2, 3), pushes=(0.02, 0.01, -0.03), **changes):
+def trace(flags, steps, seeds=(1, 2, 3), pushes=(0.02, 0.01, -0.03), cuts=(), **changes):
     """The first observations, each field of the steps stacked over time, and the episodes."""
     with make_batch(continuous.make_env, tiny_args(**flags | changes | {"num_envs": len(seeds)})) as envs:
         first = envs.reset(seeds)
+        envs.cut_first_episodes(cuts)
         taken = [envs.step(np.array(pushes, np.float32)[:, None]) for _ in range(steps)]
         return first, type(taken[0])(*map(np.stack, zip(*taken))), envs.take_episodes()
 
@@ -66,6 +68,33 @@ def test_a_time_limit_keeps_the_last_observation_and_starts_afresh_in_the_same_s
     assert len(np.unique(starts, axis=0)) == 12
     assert (cut.reward > 0).all() and [episode.length for episode in episodes] == [3] * 9  # a reset step would pay 0
     assert [episode.total_reward for episode in episodes[3:6]] == pytest.approx(cut.reward[3:6].sum(0))
+
+
+def test_a_cut_is_a_truncation_that_shifts_later_episodes_and_is_not_logged(adapter):
+    first, cut, episodes = trace(adapter, 7, cuts=(0, 1, 2), max_episode_steps=3)
+    _, whole, _ = trace(adapter, 3, max_episode_steps=3)
+    assert [np.flatnonzero(column).tolist() for column in cut.truncated.T] == [[2, 5], [0, 3, 6], [1, 4]]
+    np.testing.assert_allclose(cut.final_obs[[0, 1], [1, 2]], whole.obs[[0, 1], [1, 2]], atol=1e-6)
+    np.testing.assert_allclose(cut.obs[:3, 0], whole.obs[:, 0], atol=1e-6)
+    assert len(np.unique(np.concatenate([first, cut.obs[cut.truncated], cut.final_obs[cut.truncated]]), axis=0)) == 17
+    assert [episode.length for episode in episodes] == [3] * 5 and not cut.terminated.any()
+    sums = [cut.reward[start : start + 3, start % 3].sum() for start in range(5)]
+    assert [episode.total_reward for episode in episodes] == pytest.approx(sums)
+
+
+def test_a_first_episode_that_ends_by_itself_is_not_cut():
+    _, steps, episodes = trace(ADAPTERS["gymnasium"], 9, pushes=(3, 3, 3))
+    _, cut, kept = trace(ADAPTERS["gymnasium"], 9, pushes=(3, 3, 3), cuts=(episodes[0].length, 7, 8))
+    assert episodes[0].step % 3 == 1 and kept == episodes and not cut.truncated.any()
+    np.testing.assert_array_equal(cut.obs, steps.obs)
+
+
+@pytest.mark.parametrize(("stagger", "ends"), [(True, [8, 10, 12, 14, 16]), (False, [8] * 4 + [16] * 4)])
+def test_staggering_spreads_the_ends_of_episodes_evenly(stagger, ends):
+    folder = tiny_run(num_envs=4, max_episode_steps=8, total_timesteps=64, stagger_episodes=stagger)
+    assert [(-(-step // 4), length) for step, length in scalars(folder, "charts/episodic_length")] == [
+        (end, 8) for end in ends
+    ]
 
 
 def test_each_environment_follows_its_own_seed_alone(adapter):

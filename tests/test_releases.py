@@ -7,10 +7,23 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SCRIPTS, assert_one_clean_curve, only_run, python, summary_of, tiny_flags
+from helpers import (
+    MAIN,
+    ROOT,
+    SCRIPTS,
+    assert_one_clean_curve,
+    checkpoint_of,
+    continuous,
+    only_run,
+    python,
+    refusal,
+    summary_of,
+    tiny_flags,
+)
 
 from cleanrl_utils import evaluate
-from cleanrl_utils.resolve import parse_args
+from cleanrl_utils.checkpoint import stored_args
+from cleanrl_utils.resolve import parse_args, resolve_args
 from cleanrl_utils.results.local_runs import local_runs
 
 
@@ -30,6 +43,22 @@ def test_format_1_run_folders_open(name):
     )
     assert script.train(script.Args(resume=name, total_timesteps=128))["status"] == "finished"
     assert_one_clean_curve(folder, 32)
+
+
+def test_a_run_from_before_a_flag_keeps_its_behaviour():
+    shutil.unpack_archive(ROOT / "tests/data/format-1/ppo_continuous_action.zip", "old")
+    assert not {"stagger_episodes", "critic_gain"} & checkpoint_of(Path("old"))["config"].keys()
+    Path("typed.yaml").write_text("seed: 3")
+
+    def settings(*flags):
+        args = resolve_args(parse_args(continuous.Args, flags), MAIN)
+        return args.stagger_episodes, args.critic_gain
+
+    assert settings("--resume", "old") == settings("--config", "old/config.json") == (False, 1)
+    assert settings("--config", "old/config.json", "--stagger-episodes") == (True, 1)
+    assert settings("--config", "typed.yaml") == settings() == (True, 0)
+    assert stored_args(continuous.Args, checkpoint_of(Path("old"))).critic_gain == 1
+    assert "--stagger-episodes (was False" in refusal(settings, "--resume", "old", "--stagger-episodes")
 
 
 def test_the_wheel_holds_every_file_and_trains_outside_the_checkout():

@@ -3,6 +3,7 @@ num_envs: 1
 num_steps: 2048
 num_minibatches: 32
 update_epochs: 10
+stagger_episodes: false
 learning_rate: 3e-4
 critic_lr_scale: 1
 anneal_lr: true
@@ -20,6 +21,7 @@ max_grad_norm: 0.5
 hidden_sizes: [64, 64]
 activation: tanh
 layer_norm: false
+critic_gain: 1
 init_logstd: 0
 anneal_std: false
 norm_obs: true

@@ -15,10 +15,12 @@ ent_coef: 0
 hidden_sizes: [64, 64]
 activation: tanh
 # The paper is silent on the rest. Normalisation and gradient clipping stay on; our additions are off.
+stagger_episodes: false
 bootstrap_truncation: false
 recompute_gae: false
 bound_coef: 0
 layer_norm: false
+critic_gain: 1
 init_logstd: 0
 anneal_std: false
 rescale_actions: false

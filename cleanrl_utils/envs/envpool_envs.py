@@ -55,12 +55,15 @@ class EnvPoolEnvs(Envs):
             self._pool = self._envpool.make_gymnasium(self._id, seed=list(seeds), **self._options)
         return self._flatten(self._pool.reset()[0])
 
+    def _restart(self, chosen: np.ndarray) -> np.ndarray:
+        return self._flatten(self._pool.reset(np.flatnonzero(chosen).astype(np.int32))[0])
+
     def _step(self, actions: np.ndarray) -> Step:
         obs, reward, terminated, truncated, _ = self._pool.step(actions.astype(self.action_space.dtype))
         obs = final_obs = self._flatten(obs)
-        if len(ended := np.flatnonzero(terminated | truncated)):  # left alone, it would spend the next step resetting
+        if (ended := terminated | truncated).any():  # left alone, it would spend the next step resetting
             obs = obs.copy()
-            obs[ended] = self._flatten(self._pool.reset(ended.astype(np.int32))[0])
+            obs[ended] = self._restart(ended)
         return Step(obs, reward.astype(np.float64), terminated, truncated, final_obs)
 
     def close(self) -> None:

@@ -22,7 +22,7 @@ from cleanrl_utils.envs.vector import Envs, Step
 from cleanrl_utils.errors import RunError, first_line
 from cleanrl_utils.signals import STOP_SIGNALS
 
-STEP, RESET, CLOSE = range(3)
+STEP, RESET, CLOSE, RESTART = range(4)
 SPIN_SECONDS = 3e-4  # how long to poll before sleeping: waking a process takes as long as several MuJoCo steps
 
 
@@ -52,7 +52,7 @@ class GymEnvs(Envs):
         self._final_obs = _shared(self._obs.shape, self._obs.dtype)
         self._actions = _shared((num_envs, *self.action_space.shape), self.action_space.dtype)
         self._reward, self._success = _shared((2, num_envs), np.float64)
-        self._terminated, self._truncated = _shared((2, num_envs), bool)
+        self._terminated, self._truncated, self._chosen = _shared((3, num_envs), bool)
         self._seeds = _shared((num_envs,), np.int64)
         self._order, self._has_failed = _shared((2, 1), np.int64)
         own, *shares = (part.tolist() for part in np.array_split(np.arange(num_envs), min(processes, num_envs)))
@@ -96,6 +96,11 @@ class GymEnvs(Envs):
             for index, env in self._envs.items():
                 observations[index] = env.reset(seed=int(self._seeds[index]))[0]
             return
+        if order == RESTART:
+            for index, env in self._envs.items():
+                if self._chosen[index]:
+                    observations[index] = env.reset()[0]
+            return
         actions = self._actions.copy()  # an environment may keep its action
         for index, env in self._envs.items():
             obs, reward, terminated, truncated, info = env.step(actions[index])
@@ -128,6 +133,11 @@ class GymEnvs(Envs):
         self._seeds[:] = seeds
         self._command(RESET)
         return self._obs.copy()
+
+    def _restart(self, chosen: np.ndarray) -> np.ndarray:
+        self._chosen[:] = chosen
+        self._command(RESTART)
+        return self._obs[chosen]
 
     def _step(self, actions: np.ndarray) -> Step:
         self._actions[:] = actions

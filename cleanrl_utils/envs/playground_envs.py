@@ -106,7 +106,11 @@ class PlaygroundEnvs(Envs):
     def _advance(self, actions: np.ndarray) -> Sequence[Any]: ...
 
     @abstractmethod
-    def _restart(self, ended: np.ndarray) -> Any: ...
+    def _start_again(self, chosen: np.ndarray) -> Any: ...
+
+    def _restart(self, chosen: np.ndarray) -> np.ndarray:
+        self._ages[chosen] = 0
+        return np.asarray(self._start_again(chosen))
 
     def _reset(self, seeds: Sequence[int]) -> np.ndarray:
         self._ages = np.zeros(self.num_envs, np.int64)
@@ -118,7 +122,7 @@ class PlaygroundEnvs(Envs):
         truncated = self._ages >= self.max_episode_steps
         obs = final_obs.copy()
         if (ended := terminated | truncated).any():
-            obs[ended], self._ages[ended] = self._restart(ended), 0
+            obs[ended] = self._restart(ended)
         return Step(obs, reward.astype(np.float64), terminated, truncated, final_obs)
 
     def close(self) -> None:
@@ -136,9 +140,9 @@ class VmapEnvs(PlaygroundEnvs):
         self._pairs, *results = self.task.step_all(self._pairs, actions)
         return results
 
-    def _restart(self, ended: np.ndarray) -> Any:
-        self._pairs, obs = self.task.reset_some(self._pairs, ended)
-        return np.asarray(obs)[ended]
+    def _start_again(self, chosen: np.ndarray) -> Any:
+        self._pairs, obs = self.task.reset_some(self._pairs, chosen)
+        return np.asarray(obs)[chosen]
 
 
 class ParallelEnvs(PlaygroundEnvs):
@@ -162,8 +166,8 @@ class ParallelEnvs(PlaygroundEnvs):
         self.pairs, self.stepped_pair = list(pairs), pairs[0]
         return results
 
-    def _restart(self, ended: np.ndarray) -> Any:
-        fresh = {index: self.task.reset(self.pairs[index][1]) for index in np.flatnonzero(ended)}
+    def _start_again(self, chosen: np.ndarray) -> Any:
+        fresh = {index: self.task.reset(self.pairs[index][1]) for index in np.flatnonzero(chosen)}
         for index, (pair, _) in fresh.items():
             self.pairs[index] = pair
         return [obs for _, obs in fresh.values()]

@@ -47,6 +47,10 @@ class Envs(ABC):
     def _step(self, actions: np.ndarray) -> Step:
         """The arrays must be new ones, which the caller may keep."""
 
+    def _restart(self, chosen: np.ndarray) -> np.ndarray:
+        """Begin new episodes where the mask is true, and return their first observations."""
+        raise RunError(f"{type(self).__name__} cannot end an episode early. Use --no-stagger-episodes.")
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -61,9 +65,15 @@ class Envs(ABC):
         self._started = np.zeros(self.num_envs, np.int64)
         self._clock = self._taken_at = 0
         self._episodes: list[Episode] = []
+        self._cuts: dict[int, list[int]] = {}
         obs = self._reset(seeds)
         _check_finite(obs, "an observation")
         return obs
+
+    def cut_first_episodes(self, lengths: Sequence[int]) -> None:
+        """After a reset: truncate each first episode at its length, 0 for never. A cut part counts as no episode."""
+        for index, length in enumerate(lengths):
+            self._cuts.setdefault(length, []).append(index)
 
     def step(self, actions: np.ndarray) -> Step:
         if not _all_finite(actions):
@@ -80,7 +90,16 @@ class Envs(ABC):
             total = float(self._returns[index])
             self._episodes.append(Episode(position, total, length, None if np.isnan(success) else success))
             self._returns[index], self._started[index] = 0.0, self._clock
+        if due := [index for index in self._cuts.pop(self._clock, ()) if self._started[index] == 0]:
+            return self._cut(step, np.isin(np.arange(self.num_envs), due))
         return step
+
+    def _cut(self, step: Step, chosen: np.ndarray) -> Step:
+        obs, final_obs = step.obs.copy(), step.final_obs.copy()
+        final_obs[chosen], obs[chosen] = step.obs[chosen], self._restart(chosen)
+        _check_finite(obs, "an observation")
+        self._returns[chosen], self._started[chosen] = 0.0, self._clock
+        return step._replace(obs=obs, final_obs=final_obs, truncated=step.truncated | chosen)
 
     def take_episodes(self) -> list[Episode]:
         episodes, self._episodes, self._taken_at = self._episodes, [], self._clock
