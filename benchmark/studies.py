@@ -1,4 +1,4 @@
-"""The experiments behind the manual's figures. All use seeds from 1 up; tuning uses seeds from 101 up."""
+"""The experiments behind the manual's figures. Results use seeds from 1 up; tuning uses seeds from 101 up."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,44 @@ class Study(NamedTuple):
     arms: dict[str, str]  # label -> command
 
 
+# The ablation's choices: a name, the flags that take it, and the flags that leave it.
+CHOICES = [
+    ("staggered episodes", "--stagger-episodes", "--no-stagger-episodes"),
+    ("a critic that starts at zero", "--critic-gain 0", "--critic-gain 1"),
+    ("a step size of 1.4e-3, not 7e-4", "--learning-rate 1.4e-3", "--learning-rate 7e-4"),
+    ("the falling band of noise", "--anneal-std --final-std 0.05", "--no-anneal-std"),
+    ("LayerNorm and SiLU, not tanh", "--layer-norm --activation silu", "--no-layer-norm --activation tanh"),
+    ("γ of 0.995, not 0.99", "--gamma 0.995", "--gamma 0.99"),
+    ("layers of 128, not 64", "--hidden-sizes 128 128", "--hidden-sizes 64 64"),
+    ("a doubled step size for the critic", "--critic-lr-scale 2", "--critic-lr-scale 1"),
+    ("the penalty beyond the bounds", "--bound-coef 0.01", "--bound-coef 0"),
+    ("λ of 0.92, not 0.95", "--gae-lambda 0.92", "--gae-lambda 0.95"),
+]
+# Columns of a 16 x 16 Hadamard matrix: any two choices meet in each of their four combinations in four of the 16 arms.
+# An arm's label has a 1 for each choice that it takes.
+ABLATION = {
+    "".join(map(str, taken)): " ".join(
+        [f"{MAIN} --env-backend envpool --eval-episodes 0", *(c[1] if on else c[2] for c, on in zip(CHOICES, taken))]
+    )
+    for arm in range(16)
+    for taken in [[1 - (arm & column).bit_count() % 2 for column in (1, 2, 4, 8, 7, 11, 13, 14, 15, 3)]]
+}
+TUNING = {"ablation"}
+
+
+def seeds_of(name: str) -> range:
+    first = 101 if name in TUNING else 1
+    return range(first, first + STUDIES[name].seeds)
+
+
 STUDIES = {
+    "ablation": Study(
+        ["HalfCheetah-v4", "Hopper-v4", "Walker2d-v4", "Ant-v4"]
+        + [f"dm_control/{task}-v0" for task in ("finger-spin", "reacher-hard", "cartpole-swingup", "walker-walk")],
+        1,
+        300_000,
+        ABLATION,
+    ),
     "pendulum": Study(["Pendulum-v1"], 3, 1_000_000, {"defaults": MAIN}),
     "inverted-pendulum": Study(["InvertedPendulum-v4"], 3, 100_000, {"defaults": MAIN}),
     "quick": Study(

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from studies import STUDIES
+from studies import STUDIES, seeds_of
 
 from cleanrl_utils.errors import UsageError, exit_on_error
 from cleanrl_utils.files import read_json, replacing
@@ -74,7 +74,7 @@ def missing_jobs(name: str, args: Args, runs: Path, results: Path) -> list[Job]:
     )
     return [
         Job((*command_of(name, label), "--runs-dir", str(runs)), env_id, seed, runs / ".benchmark")
-        for seed in range(1, min(study.seeds, args.num_seeds or study.seeds) + 1)
+        for seed in seeds_of(name)[: args.num_seeds]
         for env_id in study.env_ids
         for label in study.arms
         if (label, env_id, seed) not in done and env_id in (args.env_ids or study.env_ids)
