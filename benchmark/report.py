@@ -2,7 +2,8 @@
 
 python benchmark/report.py
 
-In a page, whatever stands between `<!-- scores NAME -->` or `<!-- speed KIND KEY -->` and `<!-- end -->` is replaced.
+In a page, whatever stands between `<!-- KIND STUDY -->` or `<!-- speed KIND KEY -->` and `<!-- end -->` is replaced.
+The kinds for a study are scores, effects, mean and race.
 """
 
 import csv
@@ -11,9 +12,10 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import fmean, median, stdev
 
+import findings
 import numpy as np
 import speed
-from studies import STUDIES
+from studies import CHOICES, STUDIES, TUNING
 from study import Row, key_of, read_rows
 
 from cleanrl_utils.files import read_json
@@ -24,7 +26,7 @@ from cleanrl_utils.results.tables import Table, markdown_table, plus_minus
 
 HERE = Path(__file__).resolve().parent
 DOCS, RESULTS = HERE.parent / "docs", HERE / "results"
-BLOCK = re.compile(r"(<!-- (scores|speed) (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+BLOCK = re.compile(r"(<!-- (scores|effects|mean|race|speed) (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def best_published(env_id: str, steps: int) -> str:
@@ -64,6 +66,29 @@ def scores_block(name: str) -> str:
     return f"{table}\n![Learning curves](figures/{name}.png)\n\nMade by `python benchmark/study.py --names {name}`.\n"
 
 
+def effects_block(name: str) -> str:
+    rows, choices = read_rows(RESULTS / f"{name}.csv"), [choice[0] for choice in CHOICES]
+    table = markdown_table(findings.effects_table(rows, STUDIES[name].env_ids, choices))
+    return f"{table}\nMade by `python benchmark/study.py --names {name}`.\n"
+
+
+def mean_block(name: str) -> str:
+    """Against the one published set of CleanRL's runs that has every task."""
+    study = STUDIES[name]
+    published = {
+        row["env_id"]: float(row["score"])
+        for row in read_rows(HERE / "reference_scores.csv")
+        if row["env_id"] in study.env_ids and int(row["steps"]) == study.steps and "v1.0.0-13" in row["source"]
+    }
+    return findings.suite_mean(read_rows(RESULTS / f"{name}.csv"), published)
+
+
+def race_block(name: str) -> str:
+    rows, curves = read_rows(RESULTS / f"{name}.csv"), read_rows(RESULTS / f"{name}-curves.csv")
+    ours = [label for label in STUDIES[name].arms if label.startswith("defaults")]
+    return markdown_table(findings.race_table(rows, curves, "Stable-Baselines3", ours))
+
+
 def draw(name: str) -> None:
     points, cells = defaultdict(list), defaultdict(list)
     for row in read_rows(RESULTS / f"{name}-curves.csv"):
@@ -91,12 +116,13 @@ def speed_block(request: str) -> str:
 
 
 def filled(page: str) -> str:
-    blocks = {"scores": scores_block, "speed": speed_block}
+    blocks = {"scores": scores_block, "effects": effects_block, "mean": mean_block, "race": race_block}
+    blocks["speed"] = speed_block
     return BLOCK.sub(lambda match: f"{match[1]}\n{blocks[match[2]](match[3])}\n{match[4]}", page)
 
 
 if __name__ == "__main__":
     for path in DOCS.glob("*.md"):
         path.write_text(filled(path.read_text("utf-8")), "utf-8")
-    for study_name in STUDIES:
+    for study_name in STUDIES.keys() - TUNING:
         draw(study_name)

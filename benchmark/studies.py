@@ -8,6 +8,7 @@ MAIN, DISCRETE = "python cleanrl/ppo_continuous_action.py", "python cleanrl/ppo.
 ATARI, QRNN = "python cleanrl/ppo_atari.py", "python cleanrl/ppo_qrnn.py"
 CLEANRL = "--config benchmark/configs/cleanrl_continuous_action.yaml"
 MIX = "--config benchmark/configs/original_mix.yaml"
+EMPTY_CACHE = """sh -c 'export TMPDIR="$(mktemp -d)"; XDG_CACHE_HOME="$TMPDIR" exec "$@"' sh"""  # as on a new machine
 BATCHED_CLEANRL = f"{MAIN} {CLEANRL} --num-envs 16 --num-steps 128 --num-minibatches 8"
 
 
@@ -80,6 +81,8 @@ STUDIES = {
         3,
         1_000_000,
         {
+            "defaults": MAIN,
+            "defaults, empty cache": f"{EMPTY_CACHE} {MAIN}",
             "CleanRL config": f"{MAIN} {CLEANRL}",
             "paper config": f"{MAIN} --config benchmark/configs/paper_mujoco.yaml",
             "Stable-Baselines3": "python benchmark/sb3_ppo.py",

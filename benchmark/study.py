@@ -17,6 +17,7 @@ from typing import Any
 from studies import STUDIES, seeds_of
 
 from cleanrl_utils.errors import UsageError, exit_on_error
+from cleanrl_utils.events import event_files, read_events
 from cleanrl_utils.files import read_json, replacing
 from cleanrl_utils.flags import parse_flags
 from cleanrl_utils.results.local_runs import local_runs
@@ -48,7 +49,7 @@ def read_rows(path: Path) -> list[Row]:
 def write_rows(path: Path, rows: list[Row]) -> None:
     path.parent.mkdir(exist_ok=True)
     with replacing(path) as temporary, temporary.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer = csv.DictWriter(file, max(map(list, rows), key=len), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
 
@@ -66,6 +67,16 @@ def command_of(name: str, label: str) -> list[str]:
     return [*shlex.split(study.arms[label]), "--total-timesteps", str(study.steps), "--exp-name", exp_name(name, label)]
 
 
+def job_of(name: str, label: str, env_id: str, seed: int, runs: Path) -> Job:
+    return Job((*command_of(name, label), "--runs-dir", str(runs)), env_id, seed, runs / ".benchmark")
+
+
+def launch_seconds(job: Job, folder: Path) -> float | None:
+    """From the start of the process to the start of its curve's clock. A resumed run has no such time."""
+    files, launched = event_files(folder), job.state().get("launched")
+    return next(read_events(files[0]))[1].wall_time - launched if launched and len(files) == 1 else None
+
+
 def missing_jobs(name: str, args: Args, runs: Path, results: Path) -> list[Job]:
     """Seed by seed, so that a study that is stopped early is still even."""
     study, done = (
@@ -73,7 +84,7 @@ def missing_jobs(name: str, args: Args, runs: Path, results: Path) -> list[Job]:
         {key_of(row) for row in read_rows(results / f"{name}.csv") if row["status"] == "finished"},
     )
     return [
-        Job((*command_of(name, label), "--runs-dir", str(runs)), env_id, seed, runs / ".benchmark")
+        job_of(name, label, env_id, seed, runs)
         for seed in seeds_of(name)[: args.num_seeds]
         for env_id in study.env_ids
         for label in study.arms
@@ -96,6 +107,9 @@ def collect(name: str, runs: Path, results: Path) -> None:
             continue
         summary = read_json(Path(run.name, "summary.json"))
         figures = {"train_return": curve.score} | {n: summary.get(n) for n in ("eval_return", "wall_seconds", "sps")}
+        figures["launch_seconds"] = launch_seconds(
+            job_of(name, labels[run.exp_name], run.env_id, int(run.seed), runs), Path(run.name)
+        )
         command = shlex.join([*command_of(name, key["label"]), "--env-id", run.env_id, "--seed", run.seed])
         scores[key_of(key)] = {
             **key,

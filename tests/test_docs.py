@@ -85,6 +85,7 @@ def test_every_study_has_valid_flags_and_its_results_are_kept(monkeypatch, tmp_p
         assert study.main(study.Args(names=("tiny",), runs_dir=str(tmp_path / runs), results_dir=str(tmp_path)))
     (row,) = study.read_rows(tmp_path / "tiny.csv")
     assert (row["label"], row["steps"]) == ("A b", "1024") and row["command"].endswith("--env-id CartPole-v1 --seed 1")
+    assert float(row["launch_seconds"]) > 0
     assert study.read_rows(tmp_path / "tiny-curves.csv") and not list(tmp_path.glob("second/*__*"))
 
 

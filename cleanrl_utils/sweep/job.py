@@ -94,7 +94,7 @@ def execute(job: Job, settings: Settings, stop: threading.Event, wrapper: Sequen
             log.write(f"--- attempt {attempt}: {shlex.join(job.argv)}\n".encode())
             problem = _attempt([*wrapper, *job.argv], job, settings, stop, log)
             if problem is None:
-                job.set_state("finished", seconds=time.time() - started, tags=list(settings.tags))
+                job.set_state("finished", launched=started, seconds=time.time() - started, tags=list(settings.tags))
                 return
             if stop.wait(0.5):  # a cluster signals the job and us together, and the job may be first
                 job.set_state("interrupted")
