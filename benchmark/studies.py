@@ -9,6 +9,7 @@ ATARI, QRNN = "python cleanrl/ppo_atari.py", "python cleanrl/ppo_qrnn.py"
 CLEANRL = "--config benchmark/configs/cleanrl_continuous_action.yaml"
 MIX = "--config benchmark/configs/original_mix.yaml"
 EMPTY_CACHE = """sh -c 'export TMPDIR="$(mktemp -d)"; XDG_CACHE_HOME="$TMPDIR" exec "$@"' sh"""  # as on a new machine
+TRIAL = f"{MAIN} --env-backend envpool --eval-episodes 0"
 BATCHED_CLEANRL = f"{MAIN} {CLEANRL} --num-envs 16 --num-steps 128 --num-minibatches 8"
 
 
@@ -36,12 +37,12 @@ CHOICES = [
 # An arm's label has a 1 for each choice that it takes.
 ABLATION = {
     "".join(map(str, taken)): " ".join(
-        [f"{MAIN} --env-backend envpool --eval-episodes 0", *(c[1] if on else c[2] for c, on in zip(CHOICES, taken))]
+        [f"{TRIAL} --init-logstd -0.5", *(c[1] if on else c[2] for c, on in zip(CHOICES, taken))]
     )
     for arm in range(16)
     for taken in [[1 - (arm & column).bit_count() % 2 for column in (1, 2, 4, 8, 7, 11, 13, 14, 15, 3)]]
 }
-TUNING = {"ablation"}
+TUNING = {"ablation", "noise"}
 
 
 def seeds_of(name: str) -> range:
@@ -52,10 +53,31 @@ def seeds_of(name: str) -> range:
 STUDIES = {
     "ablation": Study(
         ["HalfCheetah-v4", "Hopper-v4", "Walker2d-v4", "Ant-v4"]
-        + [f"dm_control/{task}-v0" for task in ("finger-spin", "reacher-hard", "cartpole-swingup", "walker-walk")],
+        + [f"dm_control/{task}-v0" for task in ("finger-spin", "reacher-hard", "cartpole-swingup")],
         1,
         300_000,
         ABLATION,
+    ),
+    "noise": Study(
+        [
+            f"dm_control/{task}-v0"
+            for task in (
+                "finger-spin",
+                "pendulum-swingup",
+                "cartpole-swingup_sparse",
+                "reacher-hard",
+                "ball_in_cup-catch",
+            )
+        ]
+        + ["Hopper-v4", "Ant-v4"],
+        1,
+        300_000,
+        {
+            "fixed": f"{TRIAL} --critic-gain 1 --init-logstd -0.5",
+            "by size": f"{TRIAL} --critic-gain 1",
+            "fixed, zero critic": f"{TRIAL} --critic-gain 0 --init-logstd -0.5",
+            "by size, zero critic": f"{TRIAL} --critic-gain 0",
+        },
     ),
     "pendulum": Study(["Pendulum-v1"], 3, 1_000_000, {"defaults": MAIN}),
     "inverted-pendulum": Study(["InvertedPendulum-v4"], 3, 100_000, {"defaults": MAIN}),

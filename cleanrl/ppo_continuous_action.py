@@ -39,8 +39,8 @@ class Args(RunArgs):
     update_epochs: int = 6  # passes over each rollout
     stagger_episodes: bool = True  # cut the first episodes short, so that the environments do not run in step
 
-    learning_rate: float = 7e-4  # Adam's step size
-    critic_lr_scale: float = 2.0  # the critic's step size, as a multiple of --learning-rate
+    learning_rate: float = 1.2e-3  # Adam's step size
+    critic_lr_scale: float = 1.0  # the critic's step size, as a multiple of --learning-rate
     anneal_lr: bool = True  # lower the step size linearly to 0
     gamma: float | None = None  # discount factor; by default 0.995, or 0.99 under a time limit below 400 steps
     gae_lambda: float = 0.92  # 0 trusts the critic, 1 trusts the sampled rewards
@@ -60,8 +60,8 @@ class Args(RunArgs):
     hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths of the actor and of the critic
     activation: Literal["silu", "tanh", "relu", "elu"] = "silu"  # the hidden layers' non-linearity
     layer_norm: bool = True  # normalise each hidden layer
-    critic_gain: float = 0.0  # size of the critic's last weights at the start; 0 starts every value at 0
-    init_logstd: float = -0.5  # log of the action noise's standard deviation at the start
+    critic_gain: float = 1.0  # size of the critic's last weights at the start; 0 starts every value at 0
+    init_logstd: float | None = None  # log of the noise's deviation at the start; by default by the action's size
     anneal_std: bool = True  # keep the learned noise in a band that falls linearly to --final-std
     final_std: float = 0.05  # the top of that band at the end
     norm_obs: bool = True  # standardise observations by their running mean and variance
@@ -184,6 +184,11 @@ def make_mlp(inputs: int, outputs: int, output_gain: float, args: Args) -> nn.Se
     return nn.Sequential(*layers, layer_init(nn.Linear(inputs, outputs), output_gain))
 
 
+def first_logstd(action_size: int, args: Args) -> float:
+    """sigma = min(1, sqrt(2 / d)). Few actions need bold noise to find a reward; many would drown in it."""
+    return min(0.0, 0.5 * math.log(2 / action_size)) if args.init_logstd is None else float(args.init_logstd)
+
+
 class Agent(nn.Module):
     """The policy is a Gaussian: the actor gives its mean, and its spread is the same in every state."""
 
@@ -192,7 +197,7 @@ class Agent(nn.Module):
         obs_size, action_size = observation_space.shape[0], math.prod(action_space.shape)
         self.critic = make_mlp(obs_size, 1, args.critic_gain, args)
         self.actor_mean = make_mlp(obs_size, action_size, 0.01, args)  # a small gain starts every mean near 0
-        self.actor_logstd = nn.Parameter(torch.full((action_size,), float(args.init_logstd)))
+        self.actor_logstd = nn.Parameter(torch.full((action_size,), first_logstd(action_size, args)))
         self.scaler = ActionScaler(action_space, args.rescale_actions)
 
     def get_value(self, obs: Tensor) -> Tensor:  # [..., obs_size] -> [...]
@@ -384,7 +389,7 @@ def update(
 @torch.no_grad()
 def narrow_noise(logstd: Tensor, remaining: float, args: Args) -> None:
     """Left alone, the noise collapses early on some tasks and never falls on others. Hold it in [top / 2, top]."""
-    start = math.exp(args.init_logstd)
+    start = math.exp(first_logstd(len(logstd), args))
     top = remaining * start + (1 - remaining) * min(start, args.final_std)
     logstd.clamp_(math.log(top / 2), math.log(top))
 
@@ -430,6 +435,7 @@ def train(args: Args) -> Summary:
     with make_batch(make_env, args) as envs:
         if args.gamma is None:  # 0.995 looks 200 steps ahead, and short episodes give the critic too little of that
             args.gamma = 0.99 if (envs.max_episode_steps or math.inf) < 400 else 0.995
+        args.init_logstd = first_logstd(math.prod(envs.action_space.shape), args)
         agent = Agent(envs.observation_space, envs.action_space, args).to(device)
         actor_weights = [*agent.actor_mean.parameters(), agent.actor_logstd]
         groups = [{"params": actor_weights}, {"params": list(agent.critic.parameters())}]
