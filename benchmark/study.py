@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from studies import STUDIES, seeds_of
+from studies import STUDIES, TUNING, seeds_of
 
 from cleanrl_utils.errors import UsageError, exit_on_error
 from cleanrl_utils.events import event_files, read_events
@@ -124,6 +124,7 @@ def collect(name: str, runs: Path, results: Path) -> None:
             curves.append(key | {"step": round(step), "seconds": f"{seconds:.1f}", "return": f"{value:.4g}"})
     if scores:
         write_rows(scores_path, [scores[key] for key in sorted(scores)])
+    if scores and name not in TUNING:
         write_rows(curves_path, sorted(curves, key=key_of))
 
 
