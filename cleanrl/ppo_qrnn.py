@@ -59,7 +59,7 @@ class Args(RunArgs):
     rnn_size: int | None = None  # width of each layer; by default 64 for vectors and 128 for pixels
     rnn_layers: int = 2  # layers in the core; each reads the input and all the layers before it
     qrnn_window: int | None = None  # steps that a QRNN's gates see; by default 2 for vectors and 1 for pixels
-    init_logstd: float = -0.5  # log of the action noise's standard deviation at the start
+    init_logstd: float | None = -0.5  # log of the noise's deviation at the start; auto goes by the action's size
     anneal_std: bool = True  # keep the learned noise in a band that falls linearly to --final-std
     final_std: float = 0.05  # the top of that band at the end
     norm_obs: bool = True  # standardise vectors by their running mean and variance, and centre images
@@ -408,13 +408,18 @@ class CategoricalHead(nn.Module):
         return categorical_kl(old_outputs, outputs)
 
 
+def first_logstd(action_size: int, args: Args) -> float:
+    """sigma = min(1, sqrt(2 / d)). Few actions need bold noise to find a reward; many would drown in it."""
+    return min(0.0, 0.5 * math.log(2 / action_size)) if args.init_logstd is None else float(args.init_logstd)
+
+
 class GaussianHead(nn.Module):
     """The policy for Box actions. Its raw output is the means, then the log standard deviations."""
 
     def __init__(self, inputs: int, space: gym.spaces.Box, args: Args) -> None:
         super().__init__()
         self.linear = layer_init(nn.Linear(inputs, math.prod(space.shape)), 0.01)
-        self.logstd = nn.Parameter(torch.full((math.prod(space.shape),), float(args.init_logstd)))
+        self.logstd = nn.Parameter(torch.full((math.prod(space.shape),), first_logstd(math.prod(space.shape), args)))
         self.scaler = ActionScaler(space, args.rescale_actions)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -652,7 +657,7 @@ def ppo_loss(agent: Agent, batch: Batch, clip_coef: Tensor, args: Args) -> tuple
 @torch.no_grad()
 def narrow_noise(logstd: Tensor, remaining: float, args: Args) -> None:
     """Left alone, the noise collapses early on some tasks and never falls on others. Hold it in [top / 2, top]."""
-    start = math.exp(args.init_logstd)
+    start = math.exp(first_logstd(len(logstd), args))
     top = remaining * start + (1 - remaining) * min(start, args.final_std)
     logstd.clamp_(math.log(top / 2), math.log(top))
 

@@ -220,6 +220,25 @@ def test_rpo_adds_uniform_noise_of_that_half_width_to_the_mean():
     assert kl == pytest.approx(0.5**2 / 3 / 2, rel=0.03)  # E[u^2] / 2 for u uniform on [-0.5, 0.5]
 
 
+@pytest.mark.parametrize(
+    ("shape", "given", "std"),
+    [((1,), None, 1), ((2,), None, 1), ((2, 4), None, 0.5), ((32,), None, 0.25), ((8,), 0, 1)],
+)
+def test_the_first_noise_goes_by_the_number_of_actions_unless_it_is_given(shape, given, std):
+    args = tiny_args(init_logstd=given)
+    logstd = continuous.Agent(Box(-1, 1, (3,)), Box(-1, 1, shape), args).actor_logstd
+    assert logstd.exp().tolist() == pytest.approx([std] * np.prod(shape))
+    logstd = torch.full_like(logstd, 5)
+    continuous.narrow_noise(logstd, 1, args)
+    assert logstd.exp().tolist() == pytest.approx([std] * np.prod(shape))
+
+
+@pytest.mark.parametrize("gain", [0, 1, 3])
+def test_the_critic_gain_is_the_length_of_its_last_weights(gain):
+    agent = continuous.Agent(Box(-1, 1, (3,)), Box(-1, 1, (1,)), tiny_args(critic_gain=gain))
+    assert agent.critic[-1].weight.norm().item() == pytest.approx(gain)
+
+
 def test_the_noise_band_falls_linearly():
     logstd = torch.tensor([0.01, 0.4, 5]).log()
     continuous.narrow_noise(logstd, 0.5, tiny_args(init_logstd=0, final_std=0.1))

@@ -56,8 +56,9 @@ def test_a_run_from_before_a_flag_keeps_its_behaviour():
 
     assert settings("--resume", "old") == settings("--config", "old/config.json") == (False, 1)
     assert settings("--config", "old/config.json", "--stagger-episodes") == (True, 1)
-    assert settings("--config", "typed.yaml") == settings() == (True, 0)
-    assert stored_args(continuous.Args, checkpoint_of(Path("old"))).critic_gain == 1
+    assert settings("--config", "typed.yaml") == settings() == (True, 1)
+    stored = stored_args(continuous.Args, checkpoint_of(Path("old")))
+    assert (stored.stagger_episodes, stored.init_logstd, stored.learning_rate) == (False, -0.5, 7e-4)
     assert "--stagger-episodes (was False" in refusal(settings, "--resume", "old", "--stagger-episodes")
 
 

@@ -21,7 +21,6 @@ max_grad_norm: 0.5
 hidden_sizes: [64, 64]
 activation: tanh
 layer_norm: false
-critic_gain: 1
 init_logstd: 0
 anneal_std: false
 norm_obs: true

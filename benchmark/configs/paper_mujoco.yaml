@@ -20,7 +20,6 @@ bootstrap_truncation: false
 recompute_gae: false
 bound_coef: 0
 layer_norm: false
-critic_gain: 1
 init_logstd: 0
 anneal_std: false
 rescale_actions: false
