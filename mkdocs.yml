@@ -25,6 +25,7 @@ nav:
       - pendulum.md
   - Scripts:
       - continuous.md
+      - defaults.md
       - discrete.md
       - atari.md
       - recurrent.md

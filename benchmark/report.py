@@ -44,10 +44,18 @@ def _spread(rows: list[Row], column: str) -> str:
     return plus_minus(fmean(values), stdev(values) if len(values) > 1 else None) if values else ""
 
 
+def _made_by(name: str) -> str:
+    return f"Made by `python benchmark/study.py --names {name}`.\n"
+
+
 def scores_block(name: str) -> str:
     study, results = STUDIES[name], read_rows(RESULTS / f"{name}.csv")
     if not results:
         return f"Not run yet. To run it: `python benchmark/study.py --names {name}`\n"
+    if name in TUNING:  # one seed, so the arms fit side by side
+        scores = {(row["env_id"], row["label"]): _spread([row], "train_return") for row in results}
+        cells = [[env_id, *(scores.get((env_id, label), "") for label in study.arms)] for env_id in study.env_ids]
+        return f"{markdown_table(Table(name, ['environment', *study.arms], cells))}\n{_made_by(name)}"
     header = ["environment", "setting", "steps", "seeds", "training return", "each seed", "evaluation"]
     header += ["random policy", "CleanRL, best"]
     rows, chance = [], {row["env_id"]: row["score"] for row in read_rows(RESULTS / "random.csv")}
@@ -63,13 +71,13 @@ def scores_block(name: str) -> str:
             rows.append([env_id, label, steps, f"{len(runs)} of {study.seeds}", *figures, *others])
     keep = [i for i in range(len(header)) if any(row[i] for row in rows) and (i != 1 or len(study.arms) > 1)]
     table = markdown_table(Table(name, [header[i] for i in keep], [[row[i] for i in keep] for row in rows]))
-    return f"{table}\n![Learning curves](figures/{name}.png)\n\nMade by `python benchmark/study.py --names {name}`.\n"
+    return f"{table}\n![Learning curves](figures/{name}.png)\n\n{_made_by(name)}"
 
 
 def effects_block(name: str) -> str:
     rows, choices = read_rows(RESULTS / f"{name}.csv"), [choice[0] for choice in CHOICES]
     table = markdown_table(findings.effects_table(rows, STUDIES[name].env_ids, choices))
-    return f"{table}\nMade by `python benchmark/study.py --names {name}`.\n"
+    return f"{table}\n{_made_by(name)}"
 
 
 def mean_block(name: str) -> str:

@@ -10,6 +10,7 @@ CLEANRL = "--config benchmark/configs/cleanrl_continuous_action.yaml"
 MIX = "--config benchmark/configs/original_mix.yaml"
 EMPTY_CACHE = """sh -c 'export TMPDIR="$(mktemp -d)"; XDG_CACHE_HOME="$TMPDIR" exec "$@"' sh"""  # as on a new machine
 TRIAL = f"{MAIN} --env-backend envpool --eval-episodes 0"
+VARIANTS_BASE = "--learning-rate 7e-4 --critic-lr-scale 2 --init-logstd -0.5 --no-stagger-episodes"
 BATCHED_CLEANRL = f"{MAIN} {CLEANRL} --num-envs 16 --num-steps 128 --num-minibatches 8"
 
 
@@ -97,7 +98,7 @@ STUDIES = {
             "RPO": f"{BATCHED_CLEANRL} --rpo-alpha 0.5",
         },
     ),
-    "dm-control": Study(SUITES["dm_control"], 1, 1_000_000, {"defaults": MAIN}),
+    "dm-control": Study(SUITES["dm_control"], 1, 1_000_000, {"defaults": f"{MAIN} --env-backend envpool"}),
     "baselines": Study(
         ["HalfCheetah-v4"],
         3,
@@ -118,7 +119,7 @@ STUDIES = {
         5,
         200_000,
         {
-            label: f"{MAIN} --eval-episodes 0 {flags}"
+            label: f"{MAIN} --eval-episodes 0 {VARIANTS_BASE} {flags}"
             for label, flags in {
                 "plain": "",
                 "Barron": "--barron-alpha-c 1.5 1",
