@@ -243,3 +243,10 @@ def test_the_noise_band_falls_linearly():
     logstd = torch.tensor([0.01, 0.4, 5]).log()
     continuous.narrow_noise(logstd, 0.5, tiny_args(init_logstd=0, final_std=0.1))
     assert logstd.exp().tolist() == pytest.approx([0.275, 0.4, 0.55])
+
+
+@pytest.mark.parametrize(("start", "kept", "top"), [(1, 0.2, 0.2), (1, 0, 0.05), (0.1, 0.2, 0.1)])
+def test_the_band_ends_with_room_for_the_kept_noise_but_never_above_its_start(start, kept, top):
+    logstd = torch.tensor([0.001, 0.04, 5]).log()
+    continuous.narrow_noise(logstd, 0, tiny_args(init_logstd=np.log(start), final_std=0.05, kept_std=kept))
+    assert logstd.exp().tolist() == pytest.approx([0.025, 0.04, top])

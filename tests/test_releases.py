@@ -47,16 +47,16 @@ def test_format_1_run_folders_open(name):
 
 def test_a_run_from_before_a_flag_keeps_its_behaviour():
     shutil.unpack_archive(ROOT / "tests/data/format-1/ppo_continuous_action.zip", "old")
-    assert not {"stagger_episodes", "critic_gain"} & checkpoint_of(Path("old"))["config"].keys()
+    assert not {"stagger_episodes", "kept_std"} & checkpoint_of(Path("old"))["config"].keys()
     Path("typed.yaml").write_text("seed: 3")
 
     def settings(*flags):
         args = resolve_args(parse_args(continuous.Args, flags), MAIN)
-        return args.stagger_episodes, args.critic_gain
+        return args.stagger_episodes, args.kept_std
 
-    assert settings("--resume", "old") == settings("--config", "old/config.json") == (False, 1)
-    assert settings("--config", "old/config.json", "--stagger-episodes") == (True, 1)
-    assert settings("--config", "typed.yaml") == settings() == (True, 1)
+    assert settings("--resume", "old") == settings("--config", "old/config.json") == (False, 0)
+    assert settings("--config", "old/config.json", "--stagger-episodes") == (True, 0)
+    assert settings("--config", "typed.yaml") == settings() == (True, 0.12)
     stored = stored_args(continuous.Args, checkpoint_of(Path("old")))
     assert (stored.stagger_episodes, stored.init_logstd, stored.learning_rate) == (False, -0.5, 7e-4)
     assert "--stagger-episodes (was False" in refusal(settings, "--resume", "old", "--stagger-episodes")
