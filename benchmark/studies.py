@@ -9,8 +9,8 @@ ATARI, QRNN = "python cleanrl/ppo_atari.py", "python cleanrl/ppo_qrnn.py"
 CLEANRL = "--config benchmark/configs/cleanrl_continuous_action.yaml"
 MIX = "--config benchmark/configs/original_mix.yaml"
 EMPTY_CACHE = """sh -c 'export TMPDIR="$(mktemp -d)"; XDG_CACHE_HOME="$TMPDIR" exec "$@"' sh"""  # as on a new machine
-TRIAL = f"{MAIN} --env-backend envpool --eval-episodes 0 --kept-std 0"
-VARIANTS_BASE = "--learning-rate 7e-4 --critic-lr-scale 2 --init-logstd -0.5 --kept-std 0 --no-stagger-episodes"
+TRIAL = f"{MAIN} --env-backend envpool --eval-episodes 0"
+VARIANTS_BASE = "--learning-rate 7e-4 --critic-lr-scale 2 --init-logstd -0.5 --final-std 0.05 --no-stagger-episodes"
 BATCHED_CLEANRL = f"{MAIN} {CLEANRL} --num-envs 16 --num-steps 128 --num-minibatches 8"
 
 
@@ -74,10 +74,10 @@ STUDIES = {
         1,
         300_000,
         {
-            "fixed": f"{TRIAL} --critic-gain 1 --init-logstd -0.5",
-            "by size": f"{TRIAL} --critic-gain 1",
-            "fixed, zero critic": f"{TRIAL} --critic-gain 0 --init-logstd -0.5",
-            "by size, zero critic": f"{TRIAL} --critic-gain 0",
+            "fixed": f"{TRIAL} --final-std 0.05 --critic-gain 1 --init-logstd -0.5",
+            "by size": f"{TRIAL} --final-std 0.05 --critic-gain 1",
+            "fixed, zero critic": f"{TRIAL} --final-std 0.05 --critic-gain 0 --init-logstd -0.5",
+            "by size, zero critic": f"{TRIAL} --final-std 0.05 --critic-gain 0",
         },
     ),
     "pendulum": Study(["Pendulum-v1"], 3, 1_000_000, {"defaults": MAIN}),

@@ -63,8 +63,7 @@ class Args(RunArgs):
     critic_gain: float = 1.0  # size of the critic's last weights at the start; 0 starts every value at 0
     init_logstd: float | None = None  # log of the noise's deviation at the start; by default by the action's size
     anneal_std: bool = True  # keep the learned noise in a band that falls linearly to --final-std
-    final_std: float = 0.05  # the top of that band at the end, but for --kept-std
-    kept_std: float = 0.12  # the band never forces the noise below this; the policy may still choose less
+    final_std: float | None = None  # the top of that band at the end; by default 0.12, over a bottom of 0.025
     norm_obs: bool = True  # standardise observations by their running mean and variance
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
     rescale_actions: bool = True  # map the policy's [-1, 1] onto the action bounds
@@ -391,9 +390,10 @@ def update(
 def narrow_noise(logstd: Tensor, remaining: float, args: Args) -> None:
     """Left alone, the noise collapses early on some tasks and never falls on others. Hold it in [top / 2, top]."""
     start = math.exp(first_logstd(len(logstd), args))
-    top = remaining * start + (1 - remaining) * min(start, args.final_std)
-    # A policy that is forced to go almost without noise stops meeting its own mistakes, and can fall apart.
-    logstd.clamp_(math.log(top / 2), math.log(max(top, min(start, args.kept_std))))
+    # Forced to go almost without noise, a policy can fall apart. So by default it may keep 0.12 to the end.
+    final, kept = (0.05, 0.12) if args.final_std is None else (args.final_std, 0.0)
+    top = remaining * start + (1 - remaining) * min(start, final)
+    logstd.clamp_(math.log(top / 2), math.log(max(top, min(start, kept))))
 
 
 # Evaluation

@@ -61,8 +61,7 @@ class Args(RunArgs):
     qrnn_window: int | None = None  # steps that a QRNN's gates see; by default 2 for vectors and 1 for pixels
     init_logstd: float | None = -0.5  # log of the noise's deviation at the start; auto goes by the action's size
     anneal_std: bool = True  # keep the learned noise in a band that falls linearly to --final-std
-    final_std: float = 0.05  # the top of that band at the end, but for --kept-std
-    kept_std: float = 0.0  # the band never forces the noise below this; the policy may still choose less
+    final_std: float | None = 0.05  # the top of that band at the end; auto is 0.12, over a bottom of 0.025
     norm_obs: bool = True  # standardise vectors by their running mean and variance, and centre images
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
     rescale_actions: bool = True  # map the policy's [-1, 1] onto the action bounds
@@ -659,9 +658,10 @@ def ppo_loss(agent: Agent, batch: Batch, clip_coef: Tensor, args: Args) -> tuple
 def narrow_noise(logstd: Tensor, remaining: float, args: Args) -> None:
     """Left alone, the noise collapses early on some tasks and never falls on others. Hold it in [top / 2, top]."""
     start = math.exp(first_logstd(len(logstd), args))
-    top = remaining * start + (1 - remaining) * min(start, args.final_std)
-    # A policy that is forced to go almost without noise stops meeting its own mistakes, and can fall apart.
-    logstd.clamp_(math.log(top / 2), math.log(max(top, min(start, args.kept_std))))
+    # Forced to go almost without noise, a policy can fall apart. So by default it may keep 0.12 to the end.
+    final, kept = (0.05, 0.12) if args.final_std is None else (args.final_std, 0.0)
+    top = remaining * start + (1 - remaining) * min(start, final)
+    logstd.clamp_(math.log(top / 2), math.log(max(top, min(start, kept))))
 
 
 def update(

@@ -245,8 +245,8 @@ def test_the_noise_band_falls_linearly():
     assert logstd.exp().tolist() == pytest.approx([0.275, 0.4, 0.55])
 
 
-@pytest.mark.parametrize(("start", "kept", "top"), [(1, 0.2, 0.2), (1, 0, 0.05), (0.1, 0.2, 0.1)])
-def test_the_band_ends_with_room_for_the_kept_noise_but_never_above_its_start(start, kept, top):
+@pytest.mark.parametrize(("start", "final", "top"), [(1, None, 0.12), (1, 0.05, 0.05), (0.1, None, 0.1)])
+def test_the_band_ends_where_it_is_told_or_else_with_room_to_spare(start, final, top):
     logstd = torch.tensor([0.001, 0.04, 5]).log()
-    continuous.narrow_noise(logstd, 0, tiny_args(init_logstd=np.log(start), final_std=0.05, kept_std=kept))
+    continuous.narrow_noise(logstd, 0, tiny_args(init_logstd=np.log(start), final_std=final))
     assert logstd.exp().tolist() == pytest.approx([0.025, 0.04, top])

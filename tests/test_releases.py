@@ -47,16 +47,16 @@ def test_format_1_run_folders_open(name):
 
 def test_a_run_from_before_a_flag_keeps_its_behaviour():
     shutil.unpack_archive(ROOT / "tests/data/format-1/ppo_continuous_action.zip", "old")
-    assert not {"stagger_episodes", "kept_std"} & checkpoint_of(Path("old"))["config"].keys()
+    assert "stagger_episodes" not in checkpoint_of(Path("old"))["config"]
     Path("typed.yaml").write_text("seed: 3")
 
     def settings(*flags):
         args = resolve_args(parse_args(continuous.Args, flags), MAIN)
-        return args.stagger_episodes, args.kept_std
+        return args.stagger_episodes, args.final_std
 
-    assert settings("--resume", "old") == settings("--config", "old/config.json") == (False, 0)
-    assert settings("--config", "old/config.json", "--stagger-episodes") == (True, 0)
-    assert settings("--config", "typed.yaml") == settings() == (True, 0.12)
+    assert settings("--resume", "old") == settings("--config", "old/config.json") == (False, 0.05)
+    assert settings("--config", "old/config.json", "--stagger-episodes") == (True, 0.05)
+    assert settings("--config", "typed.yaml") == settings() == (True, None)
     stored = stored_args(continuous.Args, checkpoint_of(Path("old")))
     assert (stored.stagger_episodes, stored.init_logstd, stored.learning_rate) == (False, -0.5, 7e-4)
     assert "--stagger-episodes (was False" in refusal(settings, "--resume", "old", "--stagger-episodes")
