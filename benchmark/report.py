@@ -9,6 +9,7 @@ The kinds for a study are scores, effects, mean and race.
 import csv
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean, median, stdev
 
@@ -124,8 +125,13 @@ def speed_block(request: str) -> str:
 
 
 def filled(page: str) -> str:
-    blocks = {"scores": scores_block, "effects": effects_block, "mean": mean_block, "race": race_block}
-    blocks["speed"] = speed_block
+    blocks: dict[str, Callable[[str], str]] = {
+        "scores": scores_block,
+        "effects": effects_block,
+        "mean": mean_block,
+        "race": race_block,
+        "speed": speed_block,
+    }
     return BLOCK.sub(lambda match: f"{match[1]}\n{blocks[match[2]](match[3])}\n{match[4]}", page)
 
 
