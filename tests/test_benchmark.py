@@ -31,7 +31,7 @@ LAUNCHER = ["-m", "cleanrl_utils.benchmark"]
 FOREIGN = """
 import json, os, subprocess, sys, time
 with open("calls.jsonl", "a") as calls:
-    print(json.dumps({"argv": sys.argv[1:], "env": dict(os.environ), "pid": os.getpid()}), file=calls)
+    calls.write(json.dumps({"argv": sys.argv[1:], "env": dict(os.environ), "pid": os.getpid()}) + "\\n")
 if sys.argv[-3:] == ["Bad-v0", "--seed", "2"] and not os.path.exists("mended"):
     sys.exit("the last words")
 if sys.argv[-3] == "Slow-v0" and not os.path.exists("mended"):
@@ -68,11 +68,9 @@ def flags(*env_ids, seeds=1, extra=(), workers=2):
 
 
 def calls():
-    return (
-        [json.loads(line) for line in Path("calls.jsonl").read_text().splitlines()]
-        if Path("calls.jsonl").exists()
-        else []
-    )
+    """Whole lines only: a job may be writing the last one."""
+    text = Path("calls.jsonl").read_text() if Path("calls.jsonl").exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
 def has_ended(pid):
