@@ -53,9 +53,11 @@ def scores_block(name: str) -> str:
     study, results = STUDIES[name], read_rows(RESULTS / f"{name}.csv")
     if not results:
         return f"Not run yet. To run it: `python benchmark/study.py --names {name}`\n"
-    if name in TUNING:  # one seed, so the arms fit side by side
-        scores = {(row["env_id"], row["label"]): _spread([row], "train_return") for row in results}
-        cells = [[env_id, *(scores.get((env_id, label), "") for label in study.arms)] for env_id in study.env_ids]
+    if name in TUNING:  # only the training return, so the arms fit side by side
+        scores = defaultdict(list)
+        for row in results:
+            scores[row["env_id"], row["label"]].append(_spread([row], "train_return"))
+        cells = [[env_id, *(", ".join(scores[env_id, label]) for label in study.arms)] for env_id in study.env_ids]
         return f"{markdown_table(Table(name, ['environment', *study.arms], cells))}\n{_made_by(name)}"
     header = ["environment", "setting", "steps", "seeds", "training return", "each seed", "evaluation"]
     header += ["random policy", "CleanRL, best"]

@@ -10,6 +10,7 @@ CLEANRL = "--config benchmark/configs/cleanrl_continuous_action.yaml"
 MIX = "--config benchmark/configs/original_mix.yaml"
 EMPTY_CACHE = """sh -c 'export TMPDIR="$(mktemp -d)"; XDG_CACHE_HOME="$TMPDIR" exec "$@"' sh"""  # as on a new machine
 TRIAL = f"{MAIN} --env-backend envpool --eval-episodes 0"
+NO_BONUS = f"{TRIAL} --novelty-coef 0"
 VARIANTS_BASE = "--learning-rate 7e-4 --critic-lr-scale 2 --init-logstd -0.5 --final-std 0.05 --no-stagger-episodes"
 BATCHED_CLEANRL = f"{MAIN} {CLEANRL} --num-envs 16 --num-steps 128 --num-minibatches 8"
 
@@ -38,12 +39,16 @@ CHOICES = [
 # An arm's label has a 1 for each choice that it takes.
 ABLATION = {
     "".join(map(str, taken)): " ".join(
-        [f"{TRIAL} --init-logstd -0.5", *(c[1] if on else c[2] for c, on in zip(CHOICES, taken))]
+        [f"{NO_BONUS} --init-logstd -0.5", *(c[1] if on else c[2] for c, on in zip(CHOICES, taken))]
     )
     for arm in range(16)
     for taken in [[1 - (arm & column).bit_count() % 2 for column in (1, 2, 4, 8, 7, 11, 13, 14, 15, 3)]]
 }
-TUNING = {"ablation", "noise"}
+SPARSE = [
+    f"dm_control/{task}-v0"
+    for task in ("finger-spin", "pendulum-swingup", "cartpole-swingup_sparse", "reacher-hard", "ball_in_cup-catch")
+]
+TUNING = {"ablation", "noise", "novelty"}
 
 
 def seeds_of(name: str) -> range:
@@ -60,26 +65,17 @@ STUDIES = {
         ABLATION,
     ),
     "noise": Study(
-        [
-            f"dm_control/{task}-v0"
-            for task in (
-                "finger-spin",
-                "pendulum-swingup",
-                "cartpole-swingup_sparse",
-                "reacher-hard",
-                "ball_in_cup-catch",
-            )
-        ]
-        + ["Hopper-v4", "Ant-v4"],
+        [*SPARSE, "Hopper-v4", "Ant-v4"],
         1,
         300_000,
         {
-            "fixed": f"{TRIAL} --final-std 0.05 --critic-gain 1 --init-logstd -0.5",
-            "by size": f"{TRIAL} --final-std 0.05 --critic-gain 1",
-            "fixed, zero critic": f"{TRIAL} --final-std 0.05 --critic-gain 0 --init-logstd -0.5",
-            "by size, zero critic": f"{TRIAL} --final-std 0.05 --critic-gain 0",
+            "fixed": f"{NO_BONUS} --final-std 0.05 --critic-gain 1 --init-logstd -0.5",
+            "by size": f"{NO_BONUS} --final-std 0.05 --critic-gain 1",
+            "fixed, zero critic": f"{NO_BONUS} --final-std 0.05 --critic-gain 0 --init-logstd -0.5",
+            "by size, zero critic": f"{NO_BONUS} --final-std 0.05 --critic-gain 0",
         },
     ),
+    "novelty": Study([*SPARSE, "dm_control/hopper-stand-v0"], 3, 300_000, {"no bonus": NO_BONUS, "bonus": TRIAL}),
     "pendulum": Study(["Pendulum-v1"], 3, 1_000_000, {"defaults": MAIN}),
     "inverted-pendulum": Study(["InvertedPendulum-v4"], 3, 100_000, {"defaults": MAIN}),
     "quick": Study(

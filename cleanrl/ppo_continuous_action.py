@@ -53,6 +53,7 @@ class Args(RunArgs):
     ent_coef: float = 0.0  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the value loss
     bound_coef: float = 0.01  # weight of the penalty on action means outside the bounds
+    novelty_coef: float = 0.02  # weight of the bonus for unusual observations, paid only while rewards are rare
     max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
     target_kl: float | None = None  # end an update after an epoch whose KL divergence passes this
     rpo_alpha: float = 0.0  # half-width of uniform noise on the action mean in updates (RPO)
@@ -256,6 +257,14 @@ def collect_rollout(
         final_obs=torch.cat(final_obs),
         final_index=torch.tensor(np.flatnonzero(truncated), device=device),
     )
+
+
+def novelty(obs: Tensor) -> Tensor:  # [steps, envs, obs_size], standardised -> [steps, envs]
+    """How lonely each observation is: log of the distance to the 8th nearest of 256 others (after Seo et al. 2021)."""
+    points = obs.flatten(0, 1)
+    others = points[torch.randint(len(points), (256,), device=obs.device)]
+    log_distance = (torch.cdist(points, others).topk(8, largest=False).values[:, -1] + 1e-3).log()
+    return (log_distance - log_distance.mean()).view(obs.shape[:2])  # centred, so that staying alive earns nothing
 
 
 # Advantages
@@ -469,11 +478,18 @@ def train(args: Args) -> Summary:
 
                 rollout = collect_rollout(agent, envs, obs, normalizer, reward_scaler, args)
                 obs = rollout.obs[-1]
+                # With no reward to follow, the policy would follow the critic's errors, and soon stop exploring.
+                # But where the mean return is negative, rewards are penalties, and to get none is success.
+                reward_density = rollout.rewards.count_nonzero() / args.batch_size
+                starved = reward_density < 0.01 and reward_scaler.mean >= 0
+                if starved and args.novelty_coef and args.norm_obs and args.norm_reward:
+                    rollout.rewards.add_(remaining * args.novelty_coef * novelty(rollout.obs[:-1]))
                 if args.entropy_reward_scale:
                     entropy = gaussian_entropy(agent.actor_logstd.detach())
                     rollout.rewards.add_(args.entropy_reward_scale * entropy_reward(rollout.rewards, entropy))
                 metrics = update(agent, optimizer, rollout, step, clip_coef, args)
-                run.end_iteration({"charts/learning_rate": learning_rate, **metrics})
+                charts = {"charts/learning_rate": learning_rate, "charts/reward_density": reward_density}
+                run.end_iteration(charts | metrics)
     return run.summary
 
 

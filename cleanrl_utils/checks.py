@@ -33,7 +33,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "0 or more, and finite",
         lambda value: 0 <= value < math.inf,
         """vf_coef bound_coef rpo_alpha kl_scale entropy_reward_scale eval_interval eval_episodes checkpoint_interval
-        picture_interval critic_gain""",
+        picture_interval critic_gain novelty_coef""",
     ),
     ("finite", math.isfinite, "ent_coef"),
     ("from 0 to 1", lambda value: 0 <= value <= 1, "gamma gae_lambda repeat_action_probability"),

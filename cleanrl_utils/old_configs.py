@@ -6,7 +6,7 @@ from typing import Any
 from cleanrl_utils.flags import convert, field_types
 
 # Flags whose default changes learning, each with the value that behaves as the releases without it did.
-BEFORE_THE_FLAG = {"stagger_episodes": False}
+BEFORE_THE_FLAG = {"stagger_episodes": False, "novelty_coef": 0.0}
 
 
 def convert_stored(cls: type, config: Mapping[str, Any], source: str) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import continuous, ppo, ppo_qrnn, summary_of, tiny_run
+from helpers import continuous, ppo, ppo_qrnn, scalars, summary_of, tiny_run
 from toy_envs import Target
 
 SMALL = {"num_envs": 8, "num_steps": 16, "total_timesteps": 4096, "learning_rate": 3e-3, "eval_episodes": 10}
@@ -39,6 +39,13 @@ def test_actions_start_at_the_centre_and_find_the_best(space, centre):
 def test_a_later_reward_is_credited_to_the_action_that_earned_it():
     assert summary_of(tiny_run(env_id="Patience-v0", **SMALL))["eval_return"] == 3
     assert summary_of(tiny_run(env_id="Patience-v0", gamma=0.3, **SMALL))["eval_return"] == 1
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_the_novelty_bonus_leads_to_a_distant_reward(seed):
+    folder = tiny_run(env_id="Corridor-v0", max_episode_steps=16, eval_max_steps=16, seed=seed, **SMALL)
+    returns = [value for _, value in scalars(folder, "charts/episodic_return")]
+    assert set(returns) == {0, 1} and not any(returns[:16]) and summary_of(folder)["eval_return"] == 1
 
 
 @pytest.mark.parametrize(("script", "multi"), [(ppo, False), (ppo, True), (ppo_qrnn, False)])

@@ -250,3 +250,21 @@ def test_the_band_ends_where_it_is_told_or_else_with_room_to_spare(start, final,
     logstd = torch.tensor([0.001, 0.04, 5]).log()
     continuous.narrow_noise(logstd, 0, tiny_args(init_logstd=np.log(start), final_std=final))
     assert logstd.exp().tolist() == pytest.approx([0.025, 0.04, top])
+
+
+def test_novelty_is_the_centred_log_distance_to_the_eighth_neighbour():
+    obs = torch.randn(20, 3, 4, generator=torch.Generator().manual_seed(0))
+    torch.manual_seed(1)
+    others = obs.view(60, 4)[torch.randint(60, (256,))].numpy()
+    logs = np.log([[np.sort(np.linalg.norm(others - o, axis=1))[7] + 1e-3 for o in row] for row in obs.numpy()])
+    torch.manual_seed(1)
+    np.testing.assert_allclose(continuous.novelty(obs), logs - logs.mean(), atol=1e-3)
+
+
+def test_an_empty_middle_is_as_novel_as_the_far_outside_and_sameness_is_not():
+    torch.manual_seed(0)
+    obs = 0.01 * torch.randn(128, 2, 1) + torch.tensor([[-1.0], [1.0]])
+    obs[0] = torch.tensor([[0.0], [2.0]])
+    bonus = continuous.novelty(obs).numpy()
+    assert bonus[0, 0] == pytest.approx(bonus[0, 1], abs=0.05) and bonus[0, 0] > bonus[1:].max() + 2
+    assert continuous.novelty(torch.zeros(1, 2, 3)).tolist() == [[0, 0]]

@@ -59,6 +59,7 @@ def test_a_run_from_before_a_flag_keeps_its_behaviour():
     assert settings("--config", "typed.yaml") == settings() == (True, None)
     stored = stored_args(continuous.Args, checkpoint_of(Path("old")))
     assert (stored.stagger_episodes, stored.init_logstd, stored.learning_rate) == (False, -0.5, 7e-4)
+    assert stored.novelty_coef == parse_args(continuous.Args, ["--config", "old/config.json"]).novelty_coef == 0
     assert "--stagger-episodes (was False" in refusal(settings, "--resume", "old", "--stagger-episodes")
 
 

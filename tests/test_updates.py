@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import continuous, ppo, ppo_atari, ppo_qrnn, tiny_args
+from helpers import continuous, ppo, ppo_atari, ppo_qrnn, scalars, tiny_args, tiny_run
 from torch.distributions import Categorical, Independent, Normal
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -139,6 +139,36 @@ def test_each_gradient_step_is_ppos(script, flags, switches, monkeypatch):
         script.train(args)
     assert shadow.steps_checked == UPDATES * EPOCHS * MINIBATCHES and shadow.clipped
     assert any(rollout.truncated.any() for rollout in shadow.rollouts)
+
+
+@pytest.mark.parametrize(
+    ("rewarded", "flags", "weight"),
+    [
+        (0, {}, 0.02),
+        (1, {"novelty_coef": 0.5}, 0.5),
+        (2, {}, 0),
+        (0, {"novelty_coef": 0}, 0),
+        (0, {"env_kwargs": {"ragged": True, "pay": 0}}, 0.02),
+        (0, {"env_kwargs": {"ragged": True, "pay": -1}}, 0),
+        (0, {"norm_obs": False}, 0),
+        (0, {"norm_reward": False}, 0),
+    ],
+)
+def test_novelty_is_paid_only_while_under_one_step_in_a_hundred_is_rewarded(rewarded, flags, weight, monkeypatch):
+    seen, collect = [], continuous.collect_rollout
+
+    def collect_rollout(*arguments):
+        rollout = collect(*arguments)
+        rollout.rewards.zero_()[:rewarded, 0] = 1
+        seen.append((rollout, rollout.rewards.clone()))
+        return rollout
+
+    monkeypatch.setattr(continuous, "collect_rollout", collect_rollout)
+    monkeypatch.setattr(continuous, "novelty", lambda obs: obs[..., 1])
+    folder = tiny_run(num_steps=80, total_timesteps=320, **RAGGED | flags)
+    for remaining, (rollout, rewards) in zip((1, 0.5), seen, strict=True):
+        torch.testing.assert_close(rollout.rewards, rewards + remaining * weight * rollout.obs[:80, :, 1])
+    assert [value for _, value in scalars(folder, "charts/reward_density")] == pytest.approx([rewarded / 160] * 2)
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 
 class Counter(gym.Env):
-    """Observes [steps so far, a number drawn at the reset], always in the same array, and pays 1 a step."""
+    """Observes [steps so far, a number drawn at the reset], always in the same array, and pays the same each step."""
 
     observation_space, action_space = Box(-np.inf, np.inf, (2,), np.float64), Box(-1, 1, (1,))
 
-    def __init__(self, length=None, ragged=False, constant=False, fault=None, fault_at=40, discrete=False):
+    def __init__(self, length=None, ragged=False, constant=False, fault=None, fault_at=40, discrete=False, pay=1):
         self.length, self.ragged, self.constant, self.fault, self.fault_at = length, ragged, constant, fault, fault_at
-        self.obs, self.total = np.zeros(2), 0
+        self.obs, self.total, self.pay = np.zeros(2), 0, float(pay)
         self.action_space = Discrete(2) if discrete else self.action_space
 
     def reset(self, *, seed=None, options=None):
@@ -25,7 +25,7 @@ class Counter(gym.Env):
         return self.obs, {}
 
     def step(self, action):
-        self.time, self.total, reward = self.time + 1, self.total + 1, 1.0
+        self.time, self.total, reward = self.time + 1, self.total + 1, self.pay
         self.obs[0] = 0 if self.constant else self.time
         fault = self.fault if self.total == self.fault_at else None
         if fault == "observation":
@@ -98,6 +98,22 @@ class Patience(gym.Env):
         return self.state.copy(), float(first and action[0] >= 0), False, False, {}
 
 
+class Corridor(gym.Env):
+    """Walks from 0 by the action, with a wall behind. Only the far end pays."""
+
+    observation_space, action_space = Box(0, np.inf, (1,)), Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = np.zeros(1, np.float32)
+        return self.place, {}
+
+    def step(self, action):
+        self.place = np.maximum(self.place + action, 0)
+        arrived = bool(self.place[0] >= 12)
+        return self.place, float(arrived), arrived, False, {}
+
+
 class GlobalNoise(Counter):
     """Draws from NumPy's global generator, as hasty environments do."""
 
@@ -107,5 +123,5 @@ class GlobalNoise(Counter):
 
 
 FIRST_PROCESS = os.getpid()
-for toy in (Counter, Target, Match, Patience, GlobalNoise):
+for toy in (Counter, Target, Match, Patience, Corridor, GlobalNoise):
     gym.register(f"{toy.__name__}-v0", toy, disable_env_checker=True)

@@ -17,6 +17,7 @@ clip_vloss: true
 ent_coef: 0
 vf_coef: 0.5
 bound_coef: 0
+novelty_coef: 0
 max_grad_norm: 0.5
 hidden_sizes: [64, 64]
 activation: tanh

@@ -19,6 +19,7 @@ stagger_episodes: false
 bootstrap_truncation: false
 recompute_gae: false
 bound_coef: 0
+novelty_coef: 0
 layer_norm: false
 init_logstd: 0
 anneal_std: false
