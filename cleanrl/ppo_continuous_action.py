@@ -477,18 +477,18 @@ def train(args: Args) -> Summary:
                     narrow_noise(agent.actor_logstd, remaining, args)
 
                 rollout = collect_rollout(agent, envs, obs, normalizer, reward_scaler, args)
-                obs = rollout.obs[-1]
+                obs, charts = rollout.obs[-1], {"charts/learning_rate": learning_rate}
                 # With no reward to follow, the policy would follow the critic's errors, and soon stop exploring.
                 # But where the mean return is negative, rewards are penalties, and to get none is success.
-                reward_density = rollout.rewards.count_nonzero() / args.batch_size
+                reward_density = rollout.rewards.count_nonzero().item() / args.batch_size
                 starved = reward_density < 0.01 and reward_scaler.mean >= 0
                 if starved and args.novelty_coef and args.norm_obs and args.norm_reward:
                     rollout.rewards.add_(remaining * args.novelty_coef * novelty(rollout.obs[:-1]))
+                    charts["charts/reward_density"] = reward_density
                 if args.entropy_reward_scale:
                     entropy = gaussian_entropy(agent.actor_logstd.detach())
                     rollout.rewards.add_(args.entropy_reward_scale * entropy_reward(rollout.rewards, entropy))
                 metrics = update(agent, optimizer, rollout, step, clip_coef, args)
-                charts = {"charts/learning_rate": learning_rate, "charts/reward_density": reward_density}
                 run.end_iteration(charts | metrics)
     return run.summary
 

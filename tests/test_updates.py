@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import continuous, ppo, ppo_atari, ppo_qrnn, scalars, tiny_args, tiny_run
+from helpers import continuous, events_of, ppo, ppo_atari, ppo_qrnn, scalars, tiny_args, tiny_run
 from torch.distributions import Categorical, Independent, Normal
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -168,7 +168,10 @@ def test_novelty_is_paid_only_while_under_one_step_in_a_hundred_is_rewarded(rewa
     folder = tiny_run(num_steps=80, total_timesteps=320, **RAGGED | flags)
     for remaining, (rollout, rewards) in zip((1, 0.5), seen, strict=True):
         torch.testing.assert_close(rollout.rewards, rewards + remaining * weight * rollout.obs[:80, :, 1])
-    assert [value for _, value in scalars(folder, "charts/reward_density")] == pytest.approx([rewarded / 160] * 2)
+    if weight:
+        assert [value for _, value in scalars(folder, "charts/reward_density")] == pytest.approx([rewarded / 160] * 2)
+    else:
+        assert "charts/reward_density" not in events_of(folder).Tags()["scalars"]
 
 
 @pytest.mark.parametrize(
