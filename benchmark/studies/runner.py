@@ -148,8 +148,12 @@ def main(args: Args) -> bool:
     jobs = [job for name in args.names for job in missing_jobs(name, args, runs, results) if args.workers]
     with StopSignals() as signals:
         signals.held = True
-        if to_run := [job for job in jobs if job.state()["status"] != "finished"]:
-            run_locally(to_run, Settings(threads=1), args.workers, signals)
+        to_run = [job for job in jobs if job.state()["status"] != "finished"]
+        alone = [job for job in to_run if "--num-threads" in job.command]  # it is timed on cores that must be free
+        together = [job for job in to_run if job not in alone]
+        for group, workers in ((together, args.workers), (alone, 1)):
+            if group and not signals.received:
+                run_locally(group, Settings(threads=1), workers, signals)
         for name in args.names:
             collect(name, runs, results)
     return not jobs or report(jobs)
