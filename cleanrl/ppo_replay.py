@@ -13,6 +13,8 @@ Only the actor's update is PPO's (Schulman et al. 2017, arXiv 1707.06347); ppo_c
 This file also has:
     - actions squashed by tanh, with noise that depends on the state
     - an entropy bonus whose weight is steered, so that the entropy follows a falling line
+    - noise that drifts from step to step, so that a push lasts long enough to show its effect
+    - Adam's steps taken along the principal axes of each layer's inputs
     - normalised observations, rewards, advantages, gradients and hidden layers
     - staggered first episodes
 """
@@ -32,11 +34,13 @@ from torch import Tensor, nn
 from cleanrl_utils.script import Addition, Hardware, Inherited, Network, Saving, Variant, rules
 from cleanrl_utils.script import SimulatorArgs, UsageError, check_fits, exit_on_error, parse_args, prepared
 from cleanrl_utils.script import Envs, Factory, flatten, float32_bounds, load_env, make_batch
-from cleanrl_utils.script import StoredRows, compiled_together, place, repays_compiling
+from cleanrl_utils.script import StoredRows, compiled_together, has_fast_bfloat16, place, repays_compiling
 from cleanrl_utils.script import ActorInputs, Checkpoint, TrainedPolicy, load_checkpoint, stored_args, stored_spaces
 from cleanrl_utils.script import Callback, Run, Summary
 
 MIN_LOGSTD, FIRST_LOGSTD, MAX_LOGSTD = -4.0, -0.15, 0.5  # at first, the squashed actions are close to uniform
+AXES_INTERVAL = 8  # updates between two searches for the principal axes
+MAX_AXES = 1024  # a layer with more inputs keeps Adam's own axes, since the search takes cubic time
 
 Entropy = Annotated[float, rules.Range("from -2.5 to 0.68, as the policy's is", lambda value: -2.5 <= value <= 0.68)]
 EvenInt = Annotated[int, rules.Range("even, and 2 or more", lambda value: value >= 2 and value % 2 == 0)]
@@ -60,7 +64,7 @@ class Args(SimulatorArgs):
 
     # The critic
     critic_sizes: Network[rules.Widths] = (256, 256)  # layer widths of the critic
-    critic_learning_rate: rules.PositiveFloat = 1e-3  # AdamW's step size for the critic
+    critic_learning_rate: rules.PositiveFloat = 1e-3  # Adam's step size for the critic
     critic_interval: rules.PositiveFloat = 16.0  # environment steps for each gradient step of the critic
     critic_batch_size: rules.PositiveInt = 256  # transitions in each of those gradient steps
     gamma: rules.Fraction = 0.99  # discount factor
@@ -69,11 +73,11 @@ class Args(SimulatorArgs):
 
     # The actor
     hidden_sizes: Network[rules.Widths] = (128, 128)  # layer widths of the actor
-    learning_rate: rules.PositiveFloat = 5e-4  # AdamW's step size for the actor
+    learning_rate: rules.PositiveFloat = 1e-3  # Adam's step size for the actor
     replayed_states: rules.NonNegativeFloat = 1.0  # states from the buffer in an update, for each one of the rollout
     actions_per_state: EvenInt = 8  # actions drawn in each state, in mirrored pairs
     num_minibatches: int = 4  # the actor's gradient steps in an epoch
-    update_epochs: int = 4  # passes over each update's states
+    update_epochs: int = 2  # passes over each update's states
     clip_coef: rules.PositiveFloat = 0.2  # how far the probability ratio may move from 1
     ent_coef: rules.PositiveFloat = 0.05  # first weight of the entropy bonus
     start_entropy: Entropy | None = None  # wanted of each action at first; by default 0.2, the last with --init-from
@@ -81,12 +85,14 @@ class Args(SimulatorArgs):
 
     # Our additions
     anneal_lr: Addition[bool] = True  # lower both step sizes linearly to a tenth
-    weight_decay: Addition[rules.NonNegativeFloat] = 0.01  # AdamW's decay of both networks
+    noise_memory: Addition[rules.Fraction] = 0.9  # highest correlation of a rollout's noise from one step to the next
+    principal_axes: Addition[Inherited[bool]] = True  # let Adam step along the principal axes of each layer's inputs
     max_grad_norm: Addition[rules.Limit] = 1.0  # longer gradients of the actor are scaled down to this norm
     norm_obs: Addition[Inherited[bool]] = True  # standardise observations by their running mean and variance
     norm_reward: Addition[Inherited[bool]] = True  # divide rewards by the root mean square of the discounted return
     centre_rewards: Addition[bool] = True  # and first subtract their mean, while all episodes are equally long
     stagger_episodes: Addition[bool] = True  # cut the first episodes short, so that they do not run in step
+    bfloat16: Hardware[bool | None] = None  # for the critic's hidden layers; by default on a CPU that is fast at it
     compile: Hardware[bool | None] = None  # torch.compile the updates; by default if the run is long enough to repay it
 
     # Variants
@@ -121,13 +127,27 @@ def layer_init(layer: Any, gain: float = math.sqrt(2)) -> Any:
     return layer
 
 
-def make_network(inputs: int, widths: tuple[int, ...], outputs: int, output_gain: float) -> nn.Sequential:
+class Perceptron(nn.Sequential):
+    """Layers in a row. The hidden ones can run in bfloat16, and the last never does, so that close values differ."""
+
+    bfloat16 = False
+
+    def forward(self, input: Tensor) -> Tensor:  # [..., inputs] -> [..., outputs]
+        *hidden, last = self
+        x = input
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bfloat16):
+            for layer in hidden:
+                x = layer(x)
+        return last(x.to(input.dtype))
+
+
+def make_network(inputs: int, widths: tuple[int, ...], outputs: int, output_gain: float) -> Perceptron:
     """LayerNorm also bounds what the critic can promise for an action that it has never seen."""
     layers = []
     for width in widths:
         layers += [layer_init(nn.Linear(inputs, width)), nn.LayerNorm(width), nn.SiLU()]
         inputs = width
-    return nn.Sequential(*layers, layer_init(nn.Linear(inputs, outputs), output_gain))
+    return Perceptron(*layers, layer_init(nn.Linear(inputs, outputs), output_gain))
 
 
 class Agent(nn.Module):
@@ -140,6 +160,9 @@ class Agent(nn.Module):
         self.actor = seen.before(make_network(seen.size, args.hidden_sizes, 2 * self.action_size, 0.01))
         self.critic = make_network(observation_space.shape[0] + self.action_size, args.critic_sizes, 1, 1.0)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
+        if args.principal_axes:
+            add_axes(self.actor)
+            add_axes(self.critic)
         self.scaler = BoundsScaler(action_space)
 
     def gaussian(self, obs: Tensor) -> tuple[Tensor, Tensor]:  # [..., obs_size] -> two of [..., action_size]
@@ -148,10 +171,10 @@ class Agent(nn.Module):
         start = math.log((FIRST_LOGSTD - MIN_LOGSTD) / (MAX_LOGSTD - FIRST_LOGSTD))
         return mean, MIN_LOGSTD + (MAX_LOGSTD - MIN_LOGSTD) * torch.sigmoid(spread + start)
 
-    def act(self, obs: Tensor) -> Tensor:  # [batch, obs_size] -> [batch, action_size], from -1 to 1
-        """a = tanh(mu(s) + sigma(s) * noise)."""
+    def act(self, obs: Tensor, noise: Tensor | None = None) -> Tensor:  # [batch, obs_size] -> [batch, action_size]
+        """a = tanh(mu(s) + sigma(s) * noise), from -1 to 1."""
         mean, logstd = self.gaussian(obs)
-        return torch.tanh(mean + logstd.exp() * torch.randn_like(mean))
+        return torch.tanh(mean + logstd.exp() * (torch.randn_like(mean) if noise is None else noise))
 
 
 def q_value(critic: Callable, obs: Tensor, actions: Tensor) -> Tensor:  # [..., obs_size], [..., action_size] -> [...]
@@ -187,13 +210,13 @@ class Rollout(NamedTuple):
 
 @torch.no_grad()
 def collect_rollout(
-    agent: Agent, envs: Envs, obs: np.ndarray, normalizer: "ObsNormalizer", args: Args
+    agent: Agent, envs: Envs, obs: np.ndarray, normalizer: "ObsNormalizer", remaining: float, args: Args
 ) -> tuple[Rollout, np.ndarray]:
     """Act for `num_steps` steps. Also returns the observations where the next rollout starts."""
     device = agent.scaler.low.device
     steps = []
-    for _ in range(args.num_steps):
-        actions = agent.act(normalizer(obs, learn=True).to(device))
+    for noise in drifting_noise(agent.action_size, remaining, args).to(device):
+        actions = agent.act(normalizer(obs, learn=True).to(device), noise)
         step = envs.step(agent.scaler(actions).cpu().numpy())
         ended = step.terminated | step.truncated
         next_obs = np.where(ended[:, None], step.final_obs, step.obs)
@@ -298,7 +321,7 @@ def critic_step(agent: Agent, optimizer: torch.optim.Optimizer, batch: Transitio
     loss, metrics = critic_loss(agent, batch)
     optimizer.zero_grad()
     loss.backward()
-    optimizer.step()
+    step_along_axes(agent.critic, optimizer, agent.critic.bfloat16)  # optimizer.step(), and see "Additions"
     with torch.no_grad():  # the targets come from a trailing copy, so that the critic does not chase its own steps
         for trailing, weights in zip(agent.target_critic.parameters(), agent.critic.parameters()):
             trailing.lerp_(weights, args.tau)
@@ -385,7 +408,7 @@ def gradient_step(
     optimizer.zero_grad()
     loss.backward()
     metrics["losses/grad_norm"] = nn.utils.clip_grad_norm_(agent.actor.parameters(), args.max_grad_norm)
-    optimizer.step()
+    step_along_axes(agent.actor, optimizer)  # optimizer.step(), and see "Additions"
     return metrics
 
 
@@ -477,8 +500,9 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
         learning_starts = settle_args(args, envs)
         agent = Agent(envs.observation_space, envs.action_space, args)
         device = place(agent, args, envs.device)  # a GPU or several threads, if the work is large enough to gain
-        optimizer = torch.optim.AdamW(agent.actor.parameters(), weight_decay=args.weight_decay, fused=True)
-        critic_optimizer = torch.optim.AdamW(agent.critic.parameters(), weight_decay=args.weight_decay, fused=True)
+        settle_precision(agent, device, args)
+        optimizer = torch.optim.Adam(agent.actor.parameters(), betas=(0.9, 0.99), fused=True)
+        critic_optimizer = torch.optim.Adam(agent.critic.parameters(), betas=(0.9, 0.99), fused=True)
         steps: list[Callable] = [gradient_step, critic_step]
         step_actor, step_critic = compiled_together(steps) if args.compile else steps
         entropy = EntropyControl(agent.action_size, args)
@@ -495,11 +519,13 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
                 remaining = 1 - iteration / args.num_iterations
                 anneal(optimizer, args.learning_rate, remaining, args)
                 anneal(critic_optimizer, args.critic_learning_rate, remaining, args)
-                rollout, obs = collect_rollout(agent, envs, obs, normalizer, args)
+                rollout, obs = collect_rollout(agent, envs, obs, normalizer, remaining, args)
                 buffer.add(rollout)
                 reward_scaler.update(rollout)
                 metrics: dict[str, Any] = {"charts/buffer_rows": len(buffer.rows)}
                 if (iteration + 1) * args.batch_size >= learning_starts:
+                    if args.principal_axes and (iteration % AXES_INTERVAL == 0 or not optimizer.state):
+                        find_all_axes(agent, optimizer, critic_optimizer, buffer)
                     metrics |= update_critic(agent, critic_optimizer, buffer, step_critic, args)
                     states = states_to_learn_in(rollout, buffer, args)
                     metrics |= update(agent, optimizer, states, step_actor, entropy.coef, args)
@@ -509,8 +535,74 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
 
 
 # ======================================================================================================================
-# The method ends here. The rest puts things on one scale, checks the flags, and holds the variant.
+# The method ends here. The rest speeds up learning, puts things on one scale, checks flags, and holds the variant.
 # ======================================================================================================================
+
+
+# Additions: noise that drifts
+
+
+def drifting_noise(action_size: int, remaining: float, args: Args) -> Tensor:  # [steps, envs, action_size]
+    """x_t = rho x_t-1 + sqrt(1 - rho^2) xi_t, which at any one step is the standard normal that the policy expects.
+
+    Fresh noise at every step cancels out before a heavy body has moved. No one rho suits all tasks, so each
+    environment has its own, from 0 to --noise-memory. All fall to 0 as the run ends.
+    """
+    rho = args.noise_memory * remaining * (torch.arange(args.num_envs)[:, None] + 0.5) / args.num_envs
+    noise = torch.randn(args.num_steps, args.num_envs, action_size)
+    for t in range(1, args.num_steps):
+        noise[t] = rho * noise[t - 1] + (1 - rho**2).sqrt() * noise[t]
+    return noise
+
+
+# Additions: Adam along principal axes
+#
+# Adam gives each weight its own step size, which is little help where a layer's inputs move together, as hidden units
+# do. Along the eigenvectors R of E[x x^T] they do not. So Adam gets the gradient G R, and its step S is turned back
+# to S R^T. That is one side of SOAP (Vyas et al. 2024, arXiv 2409.11321), with R from the inputs as in K-FAC.
+
+
+def add_axes(network: nn.Module) -> None:
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear) and layer.in_features <= MAX_AXES:
+            layer.axes = nn.Buffer(torch.eye(layer.in_features))
+
+
+@torch.no_grad()
+def step_along_axes(network: nn.Module, optimizer: torch.optim.Optimizer, bfloat16: bool = False) -> None:
+    """optimizer.step(), with each layer that has axes turned to them and back."""
+    layers: list[Any] = [layer for layer in network.modules() if hasattr(layer, "axes")]
+    starts = [layer.weight.clone() for layer in layers]
+    dtype = torch.bfloat16 if bfloat16 else torch.float32
+    for layer in layers:
+        layer.weight.grad.copy_(layer.weight.grad.to(dtype) @ layer.axes.to(dtype))
+        layer.weight.zero_()  # so that the weights are about to hold just the step
+    optimizer.step()
+    for layer, start in zip(layers, starts):
+        layer.weight.copy_(start + layer.weight.to(dtype) @ layer.axes.to(dtype).T)
+
+
+@torch.no_grad()
+def find_axes(network: nn.Sequential, optimizer: torch.optim.Optimizer, x: Tensor) -> None:  # [batch, inputs]
+    """Give each layer the principal axes of what `x` feeds it, and carry Adam's moments over to them."""
+    for layer in network:
+        if isinstance(old_axes := getattr(layer, "axes", None), Tensor):
+            precise = x.cpu().double()
+            axes = torch.linalg.eigh(precise.T @ precise).eigenvectors.to(x)
+            if moments := optimizer.state.get(layer.weight):
+                turn = old_axes.T @ axes
+                moments["exp_avg"].copy_(moments["exp_avg"] @ turn)
+                moments["exp_avg_sq"].copy_(moments["exp_avg_sq"] @ turn.square())
+            old_axes.copy_(axes)
+        x = layer(x)
+
+
+def find_all_axes(
+    agent: Agent, optimizer: torch.optim.Optimizer, critic_optimizer: torch.optim.Optimizer, buffer: ReplayBuffer
+) -> None:
+    batch = buffer.transitions(buffer.draw(2 * MAX_AXES), return_steps=1, gamma=0.0)
+    find_axes(agent.actor, optimizer, batch.obs)
+    find_axes(agent.critic, critic_optimizer, torch.cat([batch.obs, batch.actions], dim=-1))
 
 
 # Additions: putting observations, rewards and actions on one scale
@@ -662,6 +754,13 @@ def settle_args(args: Args, envs: Envs) -> int:
     units = envs.observation_space.shape[0] + sum(args.critic_sizes)
     check_fits(16 * args.critic_batch_size * units, "The critic's batch", "Lower --critic-batch-size.")
     return args.learning_starts
+
+
+def settle_precision(agent: Agent, device: torch.device, args: Args) -> None:
+    """The actor stays in float32, since PPO's ratios compare probabilities that are nearly equal."""
+    if args.bfloat16 is None:
+        args.bfloat16 = has_fast_bfloat16(device)
+    agent.critic.bfloat16 = agent.target_critic.bfloat16 = args.bfloat16
 
 
 def start_additions(envs: Envs, run: Run, args: Args) -> None:

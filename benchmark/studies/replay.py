@@ -24,10 +24,19 @@ HELD_OUT = dm_control(
 
 STUDIES |= {
     "replay-pendulum": Study(["Pendulum-v1"], 3, 30_000, {"defaults": REPLAY}),
-    "replay-quick": Study(["HalfCheetah-v4"], 3, 200_000, {"defaults": REPLAY}),
+    "replay-additions": Study(
+        ["MountainCarContinuous-v0", "InvertedDoublePendulum-v4", "Pusher-v5", *dm_control("point_mass-easy")],
+        3,
+        50_000,
+        {
+            "defaults": REPLAY,
+            "fresh noise": f"{REPLAY} --noise-memory 0",
+            "plain Adam": f"{REPLAY} --no-principal-axes",
+        },
+    ),
     "replay-mujoco": Study(GYMNASIUM, 3, 1_000_000, {"defaults": REPLAY}),
-    "replay-dm-tuning": Study(FOR_TUNING, 1, 1_000_000, {"defaults": f"{REPLAY} --env-backend envpool"}),
-    "replay-dm-held-out": Study(HELD_OUT, 1, 1_000_000, {"defaults": f"{REPLAY} --env-backend envpool"}),
+    "replay-dm-tuning": Study(FOR_TUNING, 1, 1_000_000, {"defaults": REPLAY}),
+    "replay-dm-held-out": Study(HELD_OUT, 1, 1_000_000, {"defaults": REPLAY}),
     "replay-gradient": Study(
         ["HalfCheetah-v4", "Walker2d-v4", *dm_control("walker-run finger-turn_hard")],
         3,

@@ -114,7 +114,7 @@ if __name__ == "__main__":
     torch.__future__.set_overwrite_module_params_on_conversion(True)  # a CPU Parameter cannot become an OnGpu
     pixels = {"env_id": "PixelCueRecall-v0", "bfloat16": False}
     structured = {"env_id": "structured_envs:Everything", "ignore_keys": ("note",)}
-    replay = {"env_id": "Pendulum-v1", "learning_starts": 8}
+    replay = {"env_id": "Pendulum-v1", "learning_starts": 8, "bfloat16": False}
     differences = {
         "discrete": trains_as_on_the_cpu(ppo),
         "continuous": trains_as_on_the_cpu(continuous, constraint=("clip", "kl", "opt"), entropy_reward_scale=0.1),

@@ -8,7 +8,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box
 from helpers import MAIN
-from scipy import integrate, stats
+from scipy import integrate, linalg, stats
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 from cleanrl import ppo_replay as replay
@@ -60,7 +60,7 @@ def test_multi_step_targets_stop_at_ends_and_bootstrap_at_time_limits(task, n, b
         agent, buffer = replay.Agent(envs.observation_space, envs.action_space, args), raw_buffer(envs, args)
         obs, rollouts = envs.reset([1, 2, 3]), []
         for _ in range(6):
-            rollout, obs = replay.collect_rollout(agent, envs, obs, buffer.normalizer, args)
+            rollout, obs = replay.collect_rollout(agent, envs, obs, buffer.normalizer, 1.0, args)
             clock = -2  # both tasks count their steps there, so a reset's observation would show
             assert (rollout.next_obs[..., clock] == rollout.obs[..., clock] + 1)[~rollout.idle].all()
             rollouts.append(rollout._replace(rewards=torch.randn(7, 3).numpy()))
@@ -154,6 +154,77 @@ def test_the_entropys_weight_moves_towards_the_line_which_never_rises():
     control = replay.EntropyControl(2, replay.Args(start_entropy=0.0, final_entropy=-2.0, ent_coef=1.0))
     assert control.learn(-3.0, 0.5) == {"charts/ent_coef": pytest.approx(math.exp(0.05)), "charts/wanted_entropy": -2}
     assert control.learn(9.0, 0.9) == {"charts/ent_coef": pytest.approx(math.exp(-0.05)), "charts/wanted_entropy": -2}
+
+
+@pytest.mark.parametrize(
+    ("memory", "remaining", "expected"), [(0.8, 1, [0.2, 0.6]), (1, 0.4, [0.1, 0.3]), (0, 1, [0, 0])]
+)
+def test_drifting_noise_is_standard_normal_at_each_step_with_a_memory_for_each_environment(memory, remaining, expected):
+    noise = replay.drifting_noise(20_000, remaining, replay.Args(num_envs=2, num_steps=4, noise_memory=memory)).numpy()
+    for env, rho in enumerate(expected):
+        np.testing.assert_allclose(np.cov(noise[:, env]), linalg.toeplitz(rho ** np.arange(4)), atol=0.04)
+    assert stats.kstest(noise[-1, -1], "norm").pvalue > 1e-3 and abs(np.corrcoef(noise[-1])[0, 1]) < 0.04
+
+
+def entangled_inputs():
+    """Rows whose second moment has the returned eigenvectors, with eigenvalues from 1e-4 to 1."""
+    axes = torch.tensor(stats.ortho_group.rvs(6, random_state=0), dtype=torch.float32)
+    return 8 * torch.linalg.qr(torch.randn(64, 6)).Q * torch.logspace(-2, 0, 6) @ axes.T, axes
+
+
+def fit(x, y, steps, along_axes, interval=1000):
+    network = torch.nn.Sequential(torch.nn.Linear(6, 2, bias=False))
+    torch.nn.init.zeros_(network[0].weight)
+    optimizer = torch.optim.Adam(network.parameters(), lr=0.03)
+    if along_axes:
+        replay.add_axes(network)
+    for step in range(steps):
+        if step % interval == 0:  # now and then the axes are put in another order, which must not matter
+            if along_axes and step:
+                network[0].axes.copy_(network[0].axes.flip(1))
+                for name in ("exp_avg", "exp_avg_sq"):
+                    optimizer.state[network[0].weight][name].copy_(optimizer.state[network[0].weight][name].flip(1))
+            replay.find_axes(network, optimizer, x)
+        optimizer.zero_grad()
+        (network(x) - y).square().mean().backward()
+        replay.step_along_axes(network, optimizer)
+    return network[0].weight.detach()
+
+
+@pytest.mark.parametrize("interval", [1000, 3])
+def test_a_step_along_the_axes_is_plain_adam_on_inputs_that_were_turned_to_them(interval):
+    x, axes = entangled_inputs()
+    y = x @ torch.randn(6, 2)
+    expected = fit(x @ axes, y, 10, along_axes=False) @ axes.T
+    torch.testing.assert_close(fit(x, y, 10, along_axes=True, interval=interval), expected, atol=3e-3, rtol=0)
+
+
+def test_the_axes_find_weights_that_plain_adam_has_not_found_yet():
+    x, axes = entangled_inputs()
+    truth = torch.ones(2, 6) @ axes.T
+    along, plain = ((fit(x, x @ truth.T, 150, each) - truth).norm() for each in (True, False))
+    assert along < 0.01 and plain > 0.5
+
+
+def test_a_layer_with_too_many_inputs_has_no_axes_and_still_learns():
+    network = replay.make_network(replay.MAX_AXES + 1, (4,), 1, 1.0)
+    replay.add_axes(network)
+    optimizer, x = torch.optim.Adam(network.parameters()), torch.randn(8, replay.MAX_AXES + 1)
+    before = network[0].weight.clone()
+    replay.find_axes(network, optimizer, x)
+    network(x).sum().backward()
+    replay.step_along_axes(network, optimizer)
+    assert not hasattr(network[0], "axes") and network[-1].axes.shape == (4, 4)
+    assert (network[0].weight - before).abs().max().item() == pytest.approx(1e-3, rel=1e-3)
+
+
+def test_in_bfloat16_the_critic_still_tells_close_values_apart():
+    agent, _ = lively_agent(critic_sizes=(64, 64))
+    torch.nn.init.constant_(agent.critic[-1].bias, 1000.0)  # where bfloat16 counts in fours
+    obs, actions = torch.randn(50, 3), torch.rand(50, 2)
+    exact = replay.q_value(agent.critic, obs, actions)
+    replay.settle_precision(agent, torch.device("cpu"), replay.Args(bfloat16=True))
+    assert 0 < (replay.q_value(agent.critic, obs, actions) - exact).abs().max() < 0.03
 
 
 def rewards_only(rewards, ended, terminated):
