@@ -36,6 +36,7 @@ class Contender(NamedTuple):
     cores: int = 1
     flags: dict[str, Any] = {}
     env_id: str | None = None  # in place of --env-ids
+    variables: dict[str, str] = {}  # of its process's environment
 
 
 PONG = "PongNoFrameskip-v4"
@@ -103,6 +104,7 @@ RATIOS = [
     ("ours, equal", "SBX, equal"),
     ("ours, equal", "TorchRL, equal"),
     ("ours", "limit"),
+    ("ours", "other checkout"),
     ("qrnn", "RecurrentPPO"),
     ("parallel, 256 cells", "loop, 256 cells"),
     ("parallel, 2048 cells", "loop, 2048 cells"),
@@ -118,6 +120,7 @@ class Args:
     env_ids: tuple[str, ...] = ("HalfCheetah-v4",)  # environments to time
     line_up: Literal["peers", "scaling", "envpool", "recurrent", "scans", "atari", "widths", "devices"] = "peers"  # who
     only: tuple[str, ...] = ()  # just these contenders, by name
+    against: str | None = None  # another checkout of this project, whose main script joins the line-up
     rounds: int = 5  # turns for each contender
     seconds: float = 2.0  # least length of a turn
     cuda: bool = False  # let our scripts and Stable-Baselines3 use a GPU
@@ -155,7 +158,7 @@ def measure(line_up: dict[str, Contender], env_id: str, args: Args) -> Result:
                     stdout=subprocess.PIPE,
                     stderr=stack.enter_context(Path(folder, name).open("w")),
                     cwd=folder,
-                    env=os.environ | variables,
+                    env=os.environ | variables | contender.variables,
                     text=True,
                 )
             )
@@ -233,6 +236,11 @@ def gpu_name() -> str:
 
 def main(args: Args) -> None:
     line_up = LINE_UPS[args.line_up]
+    if args.against:
+        if not Path(args.against, "cleanrl/ppo_continuous_action.py").is_file():
+            raise UsageError(f"--against {args.against} is no checkout of this project. Make one with git worktree.")
+        other = Contender("ours", variables={"PYTHONPATH": str(Path(args.against).absolute())})
+        line_up = line_up | {"other checkout": other}
     if args.rounds < 1 or set(args.only) - set(line_up):
         raise UsageError(f"--rounds must be 1 or more, and --only takes names from: {'; '.join(line_up)}.")
     if args.line_up in ("peers", "recurrent", "atari"):
