@@ -14,7 +14,7 @@ This file also has:
     - actions squashed by tanh, with noise that depends on the state
     - an entropy bonus whose weight is steered, so that the entropy follows a falling line
     - noise that drifts from step to step, so that a push lasts long enough to show its effect
-    - Adam's steps taken along the principal axes of each layer's inputs
+    - the critic's Adam steps taken along the principal axes of each layer's inputs
     - normalised observations, rewards, advantages, gradients and hidden layers
     - staggered first episodes
 """
@@ -73,11 +73,11 @@ class Args(SimulatorArgs):
 
     # The actor
     hidden_sizes: Network[rules.Widths] = (128, 128)  # layer widths of the actor
-    learning_rate: rules.PositiveFloat = 1e-3  # Adam's step size for the actor
+    learning_rate: rules.PositiveFloat = 5e-4  # Adam's step size for the actor
     replayed_states: rules.NonNegativeFloat = 1.0  # states from the buffer in an update, for each one of the rollout
     actions_per_state: EvenInt = 8  # actions drawn in each state, in mirrored pairs
     num_minibatches: int = 4  # the actor's gradient steps in an epoch
-    update_epochs: int = 2  # passes over each update's states
+    update_epochs: int = 4  # passes over each update's states
     clip_coef: rules.PositiveFloat = 0.2  # how far the probability ratio may move from 1
     ent_coef: rules.PositiveFloat = 0.05  # first weight of the entropy bonus
     start_entropy: Entropy | None = None  # wanted of each action at first; by default 0.2, the last with --init-from
@@ -86,7 +86,7 @@ class Args(SimulatorArgs):
     # Our additions
     anneal_lr: Addition[bool] = True  # lower both step sizes linearly to a tenth
     noise_memory: Addition[rules.Fraction] = 0.9  # highest correlation of a rollout's noise from one step to the next
-    principal_axes: Addition[Inherited[bool]] = True  # let Adam step along the principal axes of each layer's inputs
+    principal_axes: Addition[Inherited[bool]] = True  # step the critic along the principal axes of its layers' inputs
     max_grad_norm: Addition[rules.Limit] = 1.0  # longer gradients of the actor are scaled down to this norm
     norm_obs: Addition[Inherited[bool]] = True  # standardise observations by their running mean and variance
     norm_reward: Addition[Inherited[bool]] = True  # divide rewards by the root mean square of the discounted return
@@ -161,7 +161,6 @@ class Agent(nn.Module):
         self.critic = make_network(observation_space.shape[0] + self.action_size, args.critic_sizes, 1, 1.0)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
         if args.principal_axes:
-            add_axes(self.actor)
             add_axes(self.critic)
         self.scaler = BoundsScaler(action_space)
 
@@ -210,12 +209,12 @@ class Rollout(NamedTuple):
 
 @torch.no_grad()
 def collect_rollout(
-    agent: Agent, envs: Envs, obs: np.ndarray, normalizer: "ObsNormalizer", remaining: float, args: Args
+    agent: Agent, envs: Envs, obs: np.ndarray, normalizer: "ObsNormalizer", memory: float, args: Args
 ) -> tuple[Rollout, np.ndarray]:
     """Act for `num_steps` steps. Also returns the observations where the next rollout starts."""
     device = agent.scaler.low.device
     steps = []
-    for noise in drifting_noise(agent.action_size, remaining, args).to(device):
+    for noise in drifting_noise(agent.action_size, memory, args).to(device):
         actions = agent.act(normalizer(obs, learn=True).to(device), noise)
         step = envs.step(agent.scaler(actions).cpu().numpy())
         ended = step.terminated | step.truncated
@@ -321,7 +320,7 @@ def critic_step(agent: Agent, optimizer: torch.optim.Optimizer, batch: Transitio
     loss, metrics = critic_loss(agent, batch)
     optimizer.zero_grad()
     loss.backward()
-    step_along_axes(agent.critic, optimizer, agent.critic.bfloat16)  # optimizer.step(), and see "Additions"
+    step_along_axes(agent.critic, optimizer)  # optimizer.step(), and see "Additions"
     with torch.no_grad():  # the targets come from a trailing copy, so that the critic does not chase its own steps
         for trailing, weights in zip(agent.target_critic.parameters(), agent.critic.parameters()):
             trailing.lerp_(weights, args.tau)
@@ -408,7 +407,7 @@ def gradient_step(
     optimizer.zero_grad()
     loss.backward()
     metrics["losses/grad_norm"] = nn.utils.clip_grad_norm_(agent.actor.parameters(), args.max_grad_norm)
-    step_along_axes(agent.actor, optimizer)  # optimizer.step(), and see "Additions"
+    optimizer.step()
     return metrics
 
 
@@ -501,7 +500,7 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
         agent = Agent(envs.observation_space, envs.action_space, args)
         device = place(agent, args, envs.device)  # a GPU or several threads, if the work is large enough to gain
         settle_precision(agent, device, args)
-        optimizer = torch.optim.Adam(agent.actor.parameters(), betas=(0.9, 0.99), fused=True)
+        optimizer = torch.optim.Adam(agent.actor.parameters(), fused=True)
         critic_optimizer = torch.optim.Adam(agent.critic.parameters(), betas=(0.9, 0.99), fused=True)
         steps: list[Callable] = [gradient_step, critic_step]
         step_actor, step_critic = compiled_together(steps) if args.compile else steps
@@ -515,17 +514,19 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
         with Run(args, __file__, envs, state, make_env, load_policy, callback) as run:
             obs = envs.reset(run.env_seeds)
             start_additions(envs, run, args)
+            memory = 0.0  # of the noise, from step to step
             for iteration in run.iterations:
                 remaining = 1 - iteration / args.num_iterations
                 anneal(optimizer, args.learning_rate, remaining, args)
                 anneal(critic_optimizer, args.critic_learning_rate, remaining, args)
-                rollout, obs = collect_rollout(agent, envs, obs, normalizer, remaining, args)
+                rollout, obs = collect_rollout(agent, envs, obs, normalizer, memory, args)
+                memory = remaining * noise_memory(rollout, args)
                 buffer.add(rollout)
                 reward_scaler.update(rollout)
-                metrics: dict[str, Any] = {"charts/buffer_rows": len(buffer.rows)}
+                metrics: dict[str, Any] = {"charts/buffer_rows": len(buffer.rows), "charts/noise_memory": memory}
                 if (iteration + 1) * args.batch_size >= learning_starts:
                     if args.principal_axes and (iteration % AXES_INTERVAL == 0 or not optimizer.state):
-                        find_all_axes(agent, optimizer, critic_optimizer, buffer)
+                        find_axes(agent.critic, critic_optimizer, critic_inputs(buffer))
                     metrics |= update_critic(agent, critic_optimizer, buffer, step_critic, args)
                     states = states_to_learn_in(rollout, buffer, args)
                     metrics |= update(agent, optimizer, states, step_actor, entropy.coef, args)
@@ -542,13 +543,23 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
 # Additions: noise that drifts
 
 
-def drifting_noise(action_size: int, remaining: float, args: Args) -> Tensor:  # [steps, envs, action_size]
-    """x_t = rho x_t-1 + sqrt(1 - rho^2) xi_t, which at any one step is the standard normal that the policy expects.
+def noise_memory(rollout: Rollout, args: Args) -> float:
+    """c^4, so that noise lasts a quarter as long as a state. c is the median entry's correlation with its next value.
 
-    Fresh noise at every step cancels out before a heavy body has moved. No one rho suits all tasks, so each
-    environment has its own, from 0 to --noise-memory. All fall to 0 as the run ends.
+    Fresh noise at every step cancels out before a slow body has moved, but lasting noise hides a quick one's best gait.
     """
-    rho = args.noise_memory * remaining * (torch.arange(args.num_envs)[:, None] + 0.5) / args.num_envs
+    now = rollout.obs[~rollout.idle].astype(np.float64)
+    then = rollout.next_obs[~rollout.idle].astype(np.float64)
+    change = np.square(then - now).mean(0)
+    spread = now.var(0) + then.var(0)
+    moves = (change > 0) & (spread > 0)
+    correlation = np.median(1 - change[moves] / spread[moves]) if moves.any() else 0.0
+    return min(max(0.0, float(correlation)) ** 4, args.noise_memory)
+
+
+def drifting_noise(action_size: int, memory: float, args: Args) -> Tensor:  # [steps, envs, action_size]
+    """x_t = rho x_t-1 + sqrt(1 - rho^2) xi_t, which at any one step is the standard normal that the policy expects."""
+    rho = memory * (torch.arange(args.num_envs)[:, None] + 0.5) / args.num_envs  # each environment has its own
     noise = torch.randn(args.num_steps, args.num_envs, action_size)
     for t in range(1, args.num_steps):
         noise[t] = rho * noise[t - 1] + (1 - rho**2).sqrt() * noise[t]
@@ -560,20 +571,21 @@ def drifting_noise(action_size: int, remaining: float, args: Args) -> Tensor:  #
 # Adam gives each weight its own step size, which is little help where a layer's inputs move together, as hidden units
 # do. Along the eigenvectors R of E[x x^T] they do not. So Adam gets the gradient G R, and its step S is turned back
 # to S R^T. That is one side of SOAP (Vyas et al. 2024, arXiv 2409.11321), with R from the inputs as in K-FAC.
+# The actor has no axes: with them it follows the critic's errors too fast, and balancing tasks suffer.
 
 
-def add_axes(network: nn.Module) -> None:
-    for layer in network.modules():
+def add_axes(network: Perceptron) -> None:
+    for layer in network:
         if isinstance(layer, nn.Linear) and layer.in_features <= MAX_AXES:
             layer.axes = nn.Buffer(torch.eye(layer.in_features))
 
 
 @torch.no_grad()
-def step_along_axes(network: nn.Module, optimizer: torch.optim.Optimizer, bfloat16: bool = False) -> None:
+def step_along_axes(network: Perceptron, optimizer: torch.optim.Optimizer) -> None:
     """optimizer.step(), with each layer that has axes turned to them and back."""
-    layers: list[Any] = [layer for layer in network.modules() if hasattr(layer, "axes")]
+    layers: list[Any] = [layer for layer in network if hasattr(layer, "axes")]
     starts = [layer.weight.clone() for layer in layers]
-    dtype = torch.bfloat16 if bfloat16 else torch.float32
+    dtype = torch.bfloat16 if network.bfloat16 else torch.float32
     for layer in layers:
         layer.weight.grad.copy_(layer.weight.grad.to(dtype) @ layer.axes.to(dtype))
         layer.weight.zero_()  # so that the weights are about to hold just the step
@@ -583,7 +595,7 @@ def step_along_axes(network: nn.Module, optimizer: torch.optim.Optimizer, bfloat
 
 
 @torch.no_grad()
-def find_axes(network: nn.Sequential, optimizer: torch.optim.Optimizer, x: Tensor) -> None:  # [batch, inputs]
+def find_axes(network: Perceptron, optimizer: torch.optim.Optimizer, x: Tensor) -> None:  # [batch, inputs]
     """Give each layer the principal axes of what `x` feeds it, and carry Adam's moments over to them."""
     for layer in network:
         if isinstance(old_axes := getattr(layer, "axes", None), Tensor):
@@ -597,12 +609,9 @@ def find_axes(network: nn.Sequential, optimizer: torch.optim.Optimizer, x: Tenso
         x = layer(x)
 
 
-def find_all_axes(
-    agent: Agent, optimizer: torch.optim.Optimizer, critic_optimizer: torch.optim.Optimizer, buffer: ReplayBuffer
-) -> None:
+def critic_inputs(buffer: ReplayBuffer) -> Tensor:  # [batch, obs_size + action_size]
     batch = buffer.transitions(buffer.draw(2 * MAX_AXES), return_steps=1, gamma=0.0)
-    find_axes(agent.actor, optimizer, batch.obs)
-    find_axes(agent.critic, critic_optimizer, torch.cat([batch.obs, batch.actions], dim=-1))
+    return torch.cat([batch.obs, batch.actions], dim=-1)
 
 
 # Additions: putting observations, rewards and actions on one scale

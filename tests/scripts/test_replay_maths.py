@@ -60,7 +60,7 @@ def test_multi_step_targets_stop_at_ends_and_bootstrap_at_time_limits(task, n, b
         agent, buffer = replay.Agent(envs.observation_space, envs.action_space, args), raw_buffer(envs, args)
         obs, rollouts = envs.reset([1, 2, 3]), []
         for _ in range(6):
-            rollout, obs = replay.collect_rollout(agent, envs, obs, buffer.normalizer, 1.0, args)
+            rollout, obs = replay.collect_rollout(agent, envs, obs, buffer.normalizer, 0.5, args)
             clock = -2  # both tasks count their steps there, so a reset's observation would show
             assert (rollout.next_obs[..., clock] == rollout.obs[..., clock] + 1)[~rollout.idle].all()
             rollouts.append(rollout._replace(rewards=torch.randn(7, 3).numpy()))
@@ -156,11 +156,22 @@ def test_the_entropys_weight_moves_towards_the_line_which_never_rises():
     assert control.learn(9.0, 0.9) == {"charts/ent_coef": pytest.approx(math.exp(-0.05)), "charts/wanted_entropy": -2}
 
 
-@pytest.mark.parametrize(
-    ("memory", "remaining", "expected"), [(0.8, 1, [0.2, 0.6]), (1, 0.4, [0.1, 0.3]), (0, 1, [0, 0])]
-)
-def test_drifting_noise_is_standard_normal_at_each_step_with_a_memory_for_each_environment(memory, remaining, expected):
-    noise = replay.drifting_noise(20_000, remaining, replay.Args(num_envs=2, num_steps=4, noise_memory=memory)).numpy()
+@pytest.mark.parametrize(("correlation", "expected"), [(-0.5, 0), (0.5, 0.0625), (0.9, 0.656), (0.999, 0.9), (1, 0)])
+def test_the_noises_memory_follows_that_of_the_entries_that_move_in_any_unit(correlation, expected):
+    pairs = np.random.default_rng(0).multivariate_normal([0, 0], linalg.toeplitz([1, correlation]), (5000, 4, 3))
+    obs = pairs * np.array([1e-6, 1, 1e6])[:, None] + np.array([0, 1000, 0])[:, None]
+    obs = np.concatenate([obs, np.ones((5000, 4, 9, 2))], axis=2).astype(np.float32)
+    if correlation == 1:
+        obs[..., 1] = obs[..., 0]
+    idle = np.arange(20_000).reshape(5000, 4) % 7 == 0
+    obs[idle, :, 1] = 1e9
+    rollout = replay.Rollout(obs[..., 0], None, None, obs[..., 1], None, None, idle)
+    assert replay.noise_memory(rollout, replay.Args()) == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize(("memory", "expected"), [(0.8, [0.2, 0.6]), (0, [0, 0])])
+def test_drifting_noise_is_standard_normal_at_each_step_with_a_memory_for_each_environment(memory, expected):
+    noise = replay.drifting_noise(20_000, memory, replay.Args(num_envs=2, num_steps=4)).numpy()
     for env, rho in enumerate(expected):
         np.testing.assert_allclose(np.cov(noise[:, env]), linalg.toeplitz(rho ** np.arange(4)), atol=0.04)
     assert stats.kstest(noise[-1, -1], "norm").pvalue > 1e-3 and abs(np.corrcoef(noise[-1])[0, 1]) < 0.04
@@ -173,7 +184,7 @@ def entangled_inputs():
 
 
 def fit(x, y, steps, along_axes, interval=1000):
-    network = torch.nn.Sequential(torch.nn.Linear(6, 2, bias=False))
+    network = replay.Perceptron(torch.nn.Linear(6, 2, bias=False))
     torch.nn.init.zeros_(network[0].weight)
     optimizer = torch.optim.Adam(network.parameters(), lr=0.03)
     if along_axes:
