@@ -28,6 +28,7 @@ from cleanrl_utils.store.run_folder import git_commit
 from cleanrl_utils.sweep.job import THREAD_VARIABLES
 
 HERE = Path(__file__).resolve().parent
+LineUp = Literal["peers", "alone", "scaling", "envpool", "recurrent", "scans", "atari", "widths", "devices"]
 Result = dict[str, Any]  # contender -> its warm-up report, then one report for each round
 
 
@@ -60,6 +61,7 @@ LINE_UPS = {
         "SBX, equal": Contender("sbx_equal"),
         "TorchRL, equal": Contender("torchrl_equal"),
     },
+    "alone": {"ours": Contender("ours")},
     "scaling": {
         f"{count} environments": Contender("ours", flags={"num_envs": count, "num_steps": 2048 // count})
         for count in (16, 32, 64, 128, 256)
@@ -118,7 +120,7 @@ class Args:
     """Time training loops against each other."""
 
     env_ids: tuple[str, ...] = ("HalfCheetah-v4",)  # environments to time
-    line_up: Literal["peers", "scaling", "envpool", "recurrent", "scans", "atari", "widths", "devices"] = "peers"  # who
+    line_up: LineUp = "peers"  # who is timed
     only: tuple[str, ...] = ()  # just these contenders, by name
     against: str | None = None  # another checkout of this project, whose main script joins the line-up
     rounds: int = 5  # turns for each contender

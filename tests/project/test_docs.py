@@ -115,6 +115,16 @@ def test_the_speed_benchmark_and_the_baseline_run():
     assert "(n=1)" in python("-m", "cleanrl_utils.compare").stdout
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_the_speed_benchmark_takes_its_script_from_the_other_checkout(tmp_path):
+    flags = [ROOT / "benchmark/speed.py", "--against", tmp_path, "--only", "other checkout"]
+    assert "no checkout" in python(*flags, status=2).stderr
+    (tmp_path / "cleanrl").mkdir()
+    (tmp_path / "cleanrl/__init__.py").touch()
+    (tmp_path / "cleanrl/ppo_continuous_action.py").write_text("raise SystemExit('the other script')")
+    assert "the other script" in python(*flags, "--line-up", "alone", status=1).stderr
+
+
 def test_every_mutation_still_applies(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "tests/trials")
     import mutations
