@@ -546,7 +546,7 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
 def noise_memory(rollout: Rollout, args: Args) -> float:
     """c^4, so that noise lasts a quarter as long as a state. c is the median entry's correlation with its next value.
 
-    Fresh noise at every step cancels out before a slow body has moved, but lasting noise hides a quick one's best gait.
+    Fresh noise at every step cancels out before a slow body has moved. A quick one answers to each step's own.
     """
     now = rollout.obs[~rollout.idle].astype(np.float64)
     then = rollout.next_obs[~rollout.idle].astype(np.float64)
@@ -571,7 +571,7 @@ def drifting_noise(action_size: int, memory: float, args: Args) -> Tensor:  # [s
 # Adam gives each weight its own step size, which is little help where a layer's inputs move together, as hidden units
 # do. Along the eigenvectors R of E[x x^T] they do not. So Adam gets the gradient G R, and its step S is turned back
 # to S R^T. That is one side of SOAP (Vyas et al. 2024, arXiv 2409.11321), with R from the inputs as in K-FAC.
-# The actor has no axes: with them it follows the critic's errors too fast, and balancing tasks suffer.
+# The actor has no axes: with them it learned to balance a double pendulum more slowly.
 
 
 def add_axes(network: Perceptron) -> None:

@@ -18,7 +18,6 @@ STUDIES |= {
     "structured-minigrid": Study(
         ["minigrid:MiniGrid-DoorKey-5x5-v0"], 3, 100_000, {"defaults": f"{OURS} --ignore-keys mission"}
     ),
-    "structured-minatar-quick": Study(BREAKOUT, 3, 100_000, ON_BREAKOUT),
     "structured-minatar": Study(BREAKOUT, 3, 1_000_000, ON_BREAKOUT),
     "structured-racing": Study(["CarRacing-v3"], 1, 100_000, {"defaults": SCRIPT}),
     "structured-camera": Study(
