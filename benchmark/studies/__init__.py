@@ -48,7 +48,7 @@ SPARSE = [
     f"dm_control/{task}-v0"
     for task in ("finger-spin", "pendulum-swingup", "cartpole-swingup_sparse", "reacher-hard", "ball_in_cup-catch")
 ]
-TUNING = {"ablation", "noise", "novelty"}
+TUNING = {"ablation", "noise", "novelty", "one-away", "short-episodes", "replay-additions"}
 TUNED_ON = [
     *SPARSE,
     *(f"dm_control/{t}-v0" for t in ("hopper-stand", "cartpole-swingup", "cheetah-run", "walker-walk")),
@@ -88,6 +88,26 @@ STUDIES = {
         },
     ),
     "novelty": Study([*SPARSE, "dm_control/hopper-stand-v0"], 3, 300_000, {"no bonus": NO_BONUS, "bonus": TRIAL}),
+    "one-away": Study(
+        ["HalfCheetah-v4", "Hopper-v4", "Ant-v4"]
+        + [f"dm_control/{task}-v0" for task in ("reacher-hard", "cartpole-swingup", "cheetah-run")],
+        3,
+        300_000,
+        {
+            "defaults": TRIAL,
+            "no band of noise": f"{TRIAL} --no-anneal-std",
+            "a first noise of 1": f"{TRIAL} --init-logstd 0",
+            "γ of 0.99": f"{TRIAL} --gamma 0.99",
+            "no bound penalty": f"{TRIAL} --bound-coef 0",
+            "GAE once an update": f"{TRIAL} --no-recompute-gae",
+        },
+    ),
+    "short-episodes": Study(
+        ["Pendulum-v1", "Reacher-v5", "Pusher-v5"],
+        3,
+        200_000,
+        {"defaults": TRIAL, "γ of 0.995": f"{TRIAL} --gamma 0.995"},
+    ),
     "unbraked": Study(SUITES["mujoco"], 5, 1_000_000, {"defaults": MAIN}),
     "pendulum": Study(["Pendulum-v1"], 3, 1_000_000, {"defaults": MAIN}),
     "inverted-pendulum": Study(["InvertedPendulum-v4"], 3, 100_000, {"defaults": MAIN}),
