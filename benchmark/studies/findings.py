@@ -1,10 +1,11 @@
 """Figures that are worked out from a study's rows: the ablation's effects, a suite's mean, the race to a return."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, stdev
 
 import numpy as np
-from studies.runner import Row
+from studies.runner import Row, key_of
 
 from cleanrl_utils.results.tables import Table
 
@@ -25,6 +26,27 @@ def effects_table(rows: Sequence[Row], env_ids: Sequence[str], choices: Sequence
     ]
     names = [env_id.removeprefix("dm_control/").rpartition("-")[0] for env_id in env_ids]
     return Table("effects", ["choice", "mean", *names], cells)
+
+
+def worth_table(rows: Sequence[Row], labels: Sequence[str]) -> Table:
+    """What is lost by each arm against the first, between runs of the same task and seed.
+
+    A loss is in per cent of the size of the task's best score. Its standard error is over the tasks, as those, not the
+    seeds, are what a new task is drawn from.
+    """
+    score = {key_of(row): float(row["train_return"]) for row in rows if row["status"] == "finished"}
+    best = {env_id: max(value for key, value in score.items() if key[1] == env_id) for _, env_id, _ in score}
+    cells = []
+    for label in labels[1:]:
+        losses = defaultdict(list)
+        for (own, env_id, seed), value in score.items():
+            if own == label and (labels[0], env_id, seed) in score:
+                losses[env_id].append((score[labels[0], env_id, seed] - value) * 100 / (abs(best[env_id]) or 1))
+        if len(losses) > 1:
+            means, pairs = [fmean(task) for task in losses.values()], np.concatenate(list(losses.values()))
+            mean = f"{fmean(means):+.0f} ± {stdev(means) / len(means) ** 0.5:.0f}"
+            cells.append([label, mean, str((pairs > 0).sum()), str((pairs < 0).sum())])
+    return Table("worth", ["instead", "loss, per cent", "pairs where it is worse", "better"], cells)
 
 
 def suite_mean(rows: Sequence[Row], published: Mapping[str, float]) -> str:

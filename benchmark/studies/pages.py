@@ -3,7 +3,7 @@
 python benchmark/report.py
 
 In a page, whatever stands between `<!-- KIND STUDY -->` or `<!-- speed KIND KEY -->` and `<!-- end -->` is replaced.
-The kinds for a study are scores, effects, mean and race. `<!-- headline figures -->` is the README's table,
+The kinds for a study are scores, effects, worth, mean and race. `<!-- headline figures -->` is the README's table,
 `<!-- ranks two-ranks -->` that of timing/two_ranks.py, and `<!-- turns camera-speed -->` that of timing/camera.py.
 """
 
@@ -27,7 +27,7 @@ from cleanrl_utils.results.tables import Table, markdown_table, plus_minus
 
 DOCS, RESULTS = BENCHMARK.parent / "docs", BENCHMARK / "results"
 BLOCK = re.compile(
-    r"(<!-- (scores|effects|mean|race|speed|ranks|turns|headline) (.+?) -->\n).*?(<!-- end -->)", re.DOTALL
+    r"(<!-- (scores|effects|worth|mean|race|speed|ranks|turns|headline) (.+?) -->\n).*?(<!-- end -->)", re.DOTALL
 )
 
 
@@ -86,6 +86,11 @@ def effects_block(name: str) -> str:
     rows, choices = read_rows(RESULTS / f"{name}.csv"), [choice[0] for choice in CHOICES]
     table = markdown_table(findings.effects_table(rows, STUDIES[name].env_ids, choices))
     return f"{table}\n{_made_by(name)}"
+
+
+def worth_block(name: str) -> str:
+    table = findings.worth_table(read_rows(RESULTS / f"{name}.csv"), list(STUDIES[name].arms))
+    return markdown_table(table) if table.rows else ""
 
 
 def published_suite(name: str) -> dict[str, float]:
@@ -204,6 +209,7 @@ def filled(page: str) -> str:
     blocks: dict[str, Callable[[str], str]] = {
         "scores": scores_block,
         "effects": effects_block,
+        "worth": worth_block,
         "mean": mean_block,
         "race": race_block,
         "speed": speed_block,

@@ -45,3 +45,19 @@ def test_the_race_counts_from_launch_to_where_the_mean_curve_meets_the_peers_fin
         ["ours", "2", "2,000", "5.0", "20.0"],
         ["slow", "1", "not reached", "", ""],
     ]
+
+
+def test_an_additions_worth_is_taken_between_runs_of_one_task_and_seed(findings):
+    scores = {
+        ("defaults", "A"): [200, 100, 150],
+        ("without", "A"): [100, 120],  # losses of 50 and -10 per cent, and the third seed has no partner
+        ("defaults", "B"): [-10],
+        ("without", "B"): [-16],  # a loss of 60 per cent, though the scores are negative
+    }
+    rows = [
+        {"label": label, "env_id": env_id, "seed": seed, "train_return": score, "status": "finished"}
+        for (label, env_id), seeds in scores.items()
+        for seed, score in enumerate(seeds)
+    ]
+    rows.append({"label": "without", "env_id": "A", "seed": 2, "train_return": 0, "status": "interrupted"})
+    assert findings.worth_table(rows, ["defaults", "without", "not run"]).rows == [["without", "+40 ± 20", "2", "1"]]
