@@ -17,6 +17,7 @@ from cleanrl_utils.base.progress import clock, say
 from cleanrl_utils.sweep.job import Job
 
 MAX_ROWS = 20
+READS_A_SECOND = 300  # each job's state is a file, and watching thousands must not take a core from them
 
 
 class View:
@@ -26,6 +27,7 @@ class View:
         self._workers = workers
         self._states: dict[Job, dict[str, Any]] = {job: {"status": "pending"} for job in jobs}
         self._live = Live(auto_refresh=False) if sys.stdout.isatty() else None
+        self._next_look = 0.0
 
     def __enter__(self) -> Self:
         if self._live:
@@ -33,12 +35,18 @@ class View:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.refresh()
+        self._look()
         if self._live:
             with suppress(OSError):
                 self._live.stop()
 
     def refresh(self) -> None:
+        if time.monotonic() >= self._next_look:
+            self._look()
+            left = sum(state["status"] != "finished" for state in self._states.values())
+            self._next_look = time.monotonic() + left / READS_A_SECOND
+
+    def _look(self) -> None:
         for job, old in self._states.items():
             if old["status"] != "finished":
                 self._states[job] = state = job.state()

@@ -15,7 +15,7 @@ from test_benchmark import LAUNCHER, SLURM, has_ended, launch, needs_slurm
 from cleanrl_utils import compare
 from cleanrl_utils.base.files import write_json
 from cleanrl_utils.store import run_folder
-from cleanrl_utils.sweep import grid, slurm
+from cleanrl_utils.sweep import grid, slurm, view
 from cleanrl_utils.sweep.job import Job, Settings
 
 ONE_JOB = "--command 'python toy.py' --env-ids A --num-seeds 1 --workers 1 --no-auto-tag"
@@ -168,3 +168,16 @@ def test_printed_commands_have_the_systems_quotes(monkeypatch, capsys):
     monkeypatch.setattr("sys.platform", "win32")
     launch(line)
     assert capsys.readouterr().out.splitlines() == [f"python {q}my ppo.py{q} --env-id A --seed 1" for q in "'\""]
+
+
+def test_a_large_sweep_is_watched_at_a_bounded_cost_and_its_end_is_shown(monkeypatch, capsys):
+    jobs = [Job(("toy",), "A", seed, Path.cwd()) for seed in range(900)]
+    reads, read = [], Job.state
+    monkeypatch.setattr(Job, "state", lambda job: reads.append(job) or read(job))
+    with view.View(jobs, 1) as watcher, monkeypatch.context() as patch:
+        for tenths in range(60):
+            patch.setattr(time, "monotonic", lambda now=tenths / 10: now)
+            watcher.refresh()
+        assert len(reads) == 6 * view.READS_A_SECOND
+        jobs[0].set_state("failed")
+    assert "A seed 0: failed" in capsys.readouterr().out
