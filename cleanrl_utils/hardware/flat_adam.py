@@ -41,9 +41,11 @@ class _Group:
         if self.decay and not self.is_decoupled:
             grad = grad + self.decay * self.joined(self.params)
         count = self.steps.add_(1)[0]
+        # The compiler would work a power out again for every few weights. The result of a long reduction it keeps.
+        bias1, bias2 = ((1 - beta**count).expand(16).amax() for beta in self.betas)
         self.mean.lerp_(grad, 1 - beta1)
         self.square.lerp_(grad.square(), 1 - beta2)
-        change = self.rate / (1 - beta1**count) * self.mean / ((self.square / (1 - beta2**count)).sqrt() + self.eps)
+        change = self.rate / bias1 * self.mean / ((self.square / bias2).sqrt() + self.eps)
         for param, part in zip(self.params, self.parts(change)):
             if self.decay and self.is_decoupled:
                 param.mul_(1 - self.rate * self.decay)
