@@ -58,7 +58,7 @@ TUNED_ON = [
 UNCENTRED, UNBRAKED = "--no-centre-rewards", "--no-centre-rewards --kl-limit 0"
 NOT_ON_DEFAULTS = {
     **dict.fromkeys(["ablation", "noise", "novelty", "dm-control"], f"{UNBRAKED} --no-match-gymnasium"),
-    **dict.fromkeys(["unbraked", "pendulum", "baselines", "variants", "playground"], UNBRAKED),
+    **dict.fromkeys(["unbraked", "pendulum", "variants", "playground"], UNBRAKED),
     **dict.fromkeys(["discrete", "no-velocity", "recall", "pixel-recall", "feed-forward-mix"], UNCENTRED),
 }
 
@@ -134,7 +134,7 @@ STUDIES = {
         1_000_000,
         {
             "defaults": MAIN,
-            "defaults, empty cache": f"{EMPTY_CACHE} {MAIN}",
+            "defaults, first run, two cores": f"{EMPTY_CACHE} {MAIN} --num-threads 2",
             "CleanRL config": f"{MAIN} {CLEANRL}",
             "paper config": f"{MAIN} --config benchmark/configs/paper_mujoco.yaml",
             "Stable-Baselines3": "python benchmark/sb3_ppo.py",
