@@ -192,9 +192,9 @@ def headline_block(_: str) -> str:
         theirs = f"{fmean(published[env_id] for env_id in ids):.0f}, CleanRL's published mean"
         rows.append([f"[dm_control](docs/results.md#dm_control), mean of {len(ids)} {what}", ours, theirs])
     peer, warm, first = (row[3] for row in _race("baselines").rows)
-    what = "[Time to Stable-Baselines3's final return](docs/results.md#baselines-on-halfcheetah) on HalfCheetah-v4"
-    ours = f"{float(warm):.0f} seconds; {float(first):.0f} on a machine's first run{mark('baselines')}"
-    rows.append([what, ours, f"{float(peer):.0f} seconds for Stable-Baselines3"])
+    what = "[Time to Stable-Baselines3's final return](docs/speed.md) on HalfCheetah-v4"
+    ours = f"{float(warm):.0f} seconds on one core; {float(first):.0f} on a machine's first run, on two"
+    rows.append([what, ours + mark("baselines"), f"{float(peer):.0f} seconds for Stable-Baselines3"])
     ratios = speed.ratios(read_json(RESULTS / "speed.json")["peers HalfCheetah-v4"]["contenders"])
     equal = [f"{median(ratios[f'ours, equal / {name}, equal']):.1f} times {name}" for name in ("SB3", "SBX", "TorchRL")]
     ours = f"{median(ratios['ours / SB3']):.0f} times Stable-Baselines3's defaults"
