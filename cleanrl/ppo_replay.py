@@ -130,12 +130,12 @@ def layer_init(layer: Any, gain: float = math.sqrt(2)) -> Any:
 class Perceptron(nn.Sequential):
     """Layers in a row. The hidden ones can run in bfloat16, and the last never does, so that close values differ."""
 
-    bfloat16 = False
+    use_bfloat16 = False
 
     def forward(self, input: Tensor) -> Tensor:  # [..., inputs] -> [..., outputs]
         *hidden, last = self
         x = input
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bfloat16):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.use_bfloat16):
             for layer in hidden:
                 x = layer(x)
         return last(x.to(input.dtype))
@@ -585,7 +585,7 @@ def step_along_axes(network: Perceptron, optimizer: torch.optim.Optimizer) -> No
     """optimizer.step(), with each layer that has axes turned to them and back."""
     layers: list[Any] = [layer for layer in network if hasattr(layer, "axes")]
     starts = [layer.weight.clone() for layer in layers]
-    dtype = torch.bfloat16 if network.bfloat16 else torch.float32
+    dtype = torch.bfloat16 if network.use_bfloat16 else torch.float32
     for layer in layers:
         layer.weight.grad.copy_(layer.weight.grad.to(dtype) @ layer.axes.to(dtype))
         layer.weight.zero_()  # so that the weights are about to hold just the step
@@ -598,7 +598,7 @@ def step_along_axes(network: Perceptron, optimizer: torch.optim.Optimizer) -> No
 def find_axes(network: Perceptron, optimizer: torch.optim.Optimizer, x: Tensor) -> None:  # [batch, inputs]
     """Give each layer the principal axes of what `x` feeds it, and carry Adam's moments over to them."""
     for layer in network:
-        if isinstance(old_axes := getattr(layer, "axes", None), Tensor):
+        if isinstance(layer, nn.Linear) and isinstance(old_axes := getattr(layer, "axes", None), Tensor):
             precise = x.cpu().double()
             axes = torch.linalg.eigh(precise.T @ precise).eigenvectors.to(x)
             if moments := optimizer.state.get(layer.weight):
@@ -769,7 +769,7 @@ def settle_precision(agent: Agent, device: torch.device, args: Args) -> None:
     """The actor stays in float32, since PPO's ratios compare probabilities that are nearly equal."""
     if args.bfloat16 is None:
         args.bfloat16 = has_fast_bfloat16(device)
-    agent.critic.bfloat16 = agent.target_critic.bfloat16 = args.bfloat16
+    agent.critic.use_bfloat16 = agent.target_critic.use_bfloat16 = args.bfloat16
 
 
 def start_additions(envs: Envs, run: Run, args: Args) -> None:
