@@ -123,7 +123,9 @@ if __name__ == "__main__":
         "qrnn": trains_as_on_the_cpu(ppo_qrnn),
         "qrnn on pixels": trains_as_on_the_cpu(ppo_qrnn, **pixels),
         "structured": trains_as_on_the_cpu(ppo_structured, **structured),
-        "replay": trains_as_on_the_cpu(ppo_replay, **replay),
+        "replay": trains_as_on_the_cpu(ppo_replay, **replay, principal_axes=False),
+        # With more inputs than there are rows, most of a layer's axes are arbitrary, and rounding picks them.
+        "replay along axes": trains_as_on_the_cpu(ppo_replay, **replay, critic_sizes=(3,)),
     }
     graphs = {
         "continuous": graphs_of(continuous, "gradient_step"),
