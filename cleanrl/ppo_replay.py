@@ -597,15 +597,16 @@ def step_along_axes(network: Perceptron, optimizer: torch.optim.Optimizer) -> No
 @torch.no_grad()
 def find_axes(network: Perceptron, optimizer: torch.optim.Optimizer, x: Tensor) -> None:  # [batch, inputs]
     """Give each layer the principal axes of what `x` feeds it, and carry Adam's moments over to them."""
+    layer: Any
     for layer in network:
-        if isinstance(layer, nn.Linear) and isinstance(old_axes := getattr(layer, "axes", None), Tensor):
+        if hasattr(layer, "axes"):
             precise = x.cpu().double()
             axes = torch.linalg.eigh(precise.T @ precise).eigenvectors.to(x)
             if moments := optimizer.state.get(layer.weight):
-                turn = old_axes.T @ axes
+                turn = layer.axes.T @ axes
                 moments["exp_avg"].copy_(moments["exp_avg"] @ turn)
                 moments["exp_avg_sq"].copy_(moments["exp_avg_sq"] @ turn.square())
-            old_axes.copy_(axes)
+            layer.axes.copy_(axes)
         x = layer(x)
 
 

@@ -18,12 +18,14 @@ def main_effects(rows: Sequence[Row], env_id: str) -> np.ndarray:
     return np.array([scores[on].mean() - scores[~on].mean() for on in taken.T]) * 100 / scores.max()
 
 
+def mean_and_error(tasks: Sequence[float]) -> str:
+    """The standard error is over the tasks, as those, not the seeds, are what a new task is drawn from."""
+    return f"{fmean(tasks):+.0f} ± {stdev(tasks) / len(tasks) ** 0.5:.0f}"
+
+
 def effects_table(rows: Sequence[Row], env_ids: Sequence[str], choices: Sequence[str]) -> Table:
     effects = np.array([main_effects(rows, env_id) for env_id in env_ids]).T  # [choices, environments]
-    cells = [
-        [name, f"{row.mean():+.0f} ± {row.std(ddof=1) / len(row) ** 0.5:.0f}", *(f"{round(x):+d}" for x in row)]
-        for name, row in zip(choices, effects)
-    ]
+    cells = [[name, mean_and_error(row), *(f"{round(x):+d}" for x in row)] for name, row in zip(choices, effects)]
     names = [env_id.removeprefix("dm_control/").rpartition("-")[0] for env_id in env_ids]
     return Table("effects", ["choice", "mean", *names], cells)
 
@@ -31,8 +33,7 @@ def effects_table(rows: Sequence[Row], env_ids: Sequence[str], choices: Sequence
 def worth_table(rows: Sequence[Row], labels: Sequence[str]) -> Table:
     """What is lost by each arm against the first, between runs of the same task and seed.
 
-    A loss is in per cent of the size of the task's best score. Its standard error is over the tasks, as those, not the
-    seeds, are what a new task is drawn from.
+    A loss is in per cent of the size of the task's best score.
     """
     score = {key_of(row): float(row["train_return"]) for row in rows if row["status"] == "finished"}
     best = {env_id: max(value for key, value in score.items() if key[1] == env_id) for _, env_id, _ in score}
@@ -44,8 +45,7 @@ def worth_table(rows: Sequence[Row], labels: Sequence[str]) -> Table:
                 losses[env_id].append((score[labels[0], env_id, seed] - value) * 100 / (abs(best[env_id]) or 1))
         if len(losses) > 1:
             means, pairs = [fmean(task) for task in losses.values()], np.concatenate(list(losses.values()))
-            mean = f"{fmean(means):+.0f} ± {stdev(means) / len(means) ** 0.5:.0f}"
-            cells.append([label, mean, str((pairs > 0).sum()), str((pairs < 0).sum())])
+            cells.append([label, mean_and_error(means), str((pairs > 0).sum()), str((pairs < 0).sum())])
     return Table("worth", ["instead", "loss, per cent", "pairs where it is worse", "better"], cells)
 
 
