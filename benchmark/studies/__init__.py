@@ -48,7 +48,7 @@ SPARSE = [
     f"dm_control/{task}-v0"
     for task in ("finger-spin", "pendulum-swingup", "cartpole-swingup_sparse", "reacher-hard", "ball_in_cup-catch")
 ]
-TUNING = {"ablation", "noise", "novelty", "one-away", "short-episodes", "replay-additions"}
+TUNING = {"ablation", "noise", "novelty", "one-away", "short-episodes", "lambda", "replay-additions"}
 TUNED_ON = [
     *SPARSE,
     *(f"dm_control/{t}-v0" for t in ("hopper-stand", "cartpole-swingup", "cheetah-run", "walker-walk")),
@@ -100,6 +100,7 @@ STUDIES = {
             "γ of 0.99": f"{TRIAL} --gamma 0.99",
             "no bound penalty": f"{TRIAL} --bound-coef 0",
             "GAE once an update": f"{TRIAL} --no-recompute-gae",
+            "λ of 0.8, no bound penalty": f"{TRIAL} --bound-coef 0 --gae-lambda 0.8",
         },
     ),
     "short-episodes": Study(
@@ -107,6 +108,13 @@ STUDIES = {
         3,
         200_000,
         {"defaults": TRIAL, "γ of 0.995": f"{TRIAL} --gamma 0.995"},
+    ),
+    "lambda": Study(
+        ["Walker2d-v4", "Swimmer-v4", "InvertedDoublePendulum-v4", "Pusher-v5"]
+        + [f"dm_control/{task}-v0" for task in ("finger-spin", "cartpole-swingup_sparse", "hopper-stand")],
+        3,
+        300_000,
+        {f"λ of {value}": f"{TRIAL} --bound-coef 0 --gae-lambda {value}" for value in (0.92, 0.8)},
     ),
     "unbraked": Study(SUITES["mujoco"], 5, 1_000_000, {"defaults": MAIN}),
     "pendulum": Study(["Pendulum-v1"], 3, 1_000_000, {"defaults": MAIN}),
