@@ -75,7 +75,6 @@ class Args(SimulatorArgs):
     centre_rewards: NewAddition[bool] = True  # and first subtract their mean, while all episodes are equally long
     layer_norm: Addition[Inherited[bool]] = True  # normalise each hidden layer
     rescale_actions: Addition[Inherited[bool]] = True  # map the policy's [-1, 1] onto the action bounds
-    bound_coef: Addition[rules.NonNegativeFloat] = 0.01  # weight of the penalty on action means outside the bounds
     init_logstd: Addition[rules.LogStd | None] = None  # log of the first noise; by default by the number of actions
     anneal_std: Addition[bool] = True  # keep the learned noise in a band that falls linearly to --final-std
     final_std: Addition[rules.PositiveFloat | None] = None  # that band's last top; by default 0.12, over 0.025
@@ -87,6 +86,7 @@ class Args(SimulatorArgs):
     # Variants
     critic_lr_scale: Variant[rules.PositiveFloat] = 1.0  # the critic's step size, as a multiple of --learning-rate
     critic_gain: Variant[rules.NonNegativeFloat] = 1.0  # size of the critic's last weights at the start
+    bound_coef: Variant[rules.NonNegativeFloat] = 0.0  # weight of a penalty on action means outside the bounds
     rpo_alpha: Variant[rules.NonNegativeFloat] = 0.0  # half-width of uniform noise on the action mean in updates (RPO)
     barron_alpha_c: Variant[rules.BarronShape] = (2.0, 1.0)  # Barron's loss for values and advantages
     advantage_scaled_clip: Variant[bool] = False  # widen each sample's clip range by its |advantage|

@@ -110,8 +110,8 @@ STUDIES = {
         {"defaults": TRIAL, "γ of 0.995": f"{TRIAL} --gamma 0.995"},
     ),
     "lambda": Study(
-        ["Walker2d-v4", "Swimmer-v4", "InvertedDoublePendulum-v4", "Pusher-v5"]
-        + [f"dm_control/{task}-v0" for task in ("finger-spin", "cartpole-swingup_sparse", "hopper-stand")],
+        ["Swimmer-v4", "Walker2d-v4", "Pusher-v5"]
+        + ["dm_control/quadruped-walk-v0", "dm_control/swimmer-swimmer15-v0", "Humanoid-v4"],
         3,
         300_000,
         {f"λ of {value}": f"{TRIAL} --bound-coef 0 --gae-lambda {value}" for value in (0.92, 0.8)},
