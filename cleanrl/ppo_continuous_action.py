@@ -12,8 +12,7 @@ Repeat:
 This file adds to the paper, each under a flag:
     - a bootstrap at time limits, and advantages estimated again in every epoch
     - normalised observations, rewards, advantages, gradients and hidden layers
-    - actions scaled to their bounds, and a penalty on means beyond them
-    - action noise that starts by the number of actions, and is held in a falling band
+    - actions scaled to their bounds, with noise that starts by their number and is held in a falling band
     - a brake on the actor's step size, by the KL divergence of an update
     - staggered first episodes, and a novelty bonus while rewards are rare
 """

@@ -52,13 +52,16 @@ TUNING = {"ablation", "noise", "novelty", "one-away", "short-episodes", "lambda"
 TUNED_ON = [
     *SPARSE,
     *(f"dm_control/{t}-v0" for t in ("hopper-stand", "cartpole-swingup", "cheetah-run", "walker-walk")),
+    *(f"dm_control/{t}-v0" for t in ("quadruped-walk", "swimmer-swimmer15")),
 ]
 # Studies whose results are from without some of today's defaults, and the flags that repeat them.
 # To measure one on the defaults, take it out of here and delete its files.
-UNCENTRED, UNBRAKED = "--no-centre-rewards", "--no-centre-rewards --kl-limit 0"
+UNCENTRED, PENALISED = "--no-centre-rewards", "--bound-coef 0.01"
+UNBRAKED = f"{UNCENTRED} --kl-limit 0 {PENALISED}"
 NOT_ON_DEFAULTS = {
+    **dict.fromkeys(["one-away", "short-episodes"], PENALISED),
     **dict.fromkeys(["ablation", "noise", "novelty", "dm-control"], f"{UNBRAKED} --no-match-gymnasium"),
-    **dict.fromkeys(["unbraked", "pendulum", "variants", "playground"], UNBRAKED),
+    **dict.fromkeys(["unbraked", "variants", "playground"], UNBRAKED),
     **dict.fromkeys(["discrete", "no-velocity", "recall", "pixel-recall", "feed-forward-mix"], UNCENTRED),
 }
 
@@ -110,9 +113,8 @@ STUDIES = {
         {"defaults": TRIAL, "γ of 0.995": f"{TRIAL} --gamma 0.995"},
     ),
     "lambda": Study(
-        ["Swimmer-v4", "Walker2d-v4", "Pusher-v5"]
-        + ["dm_control/quadruped-walk-v0", "dm_control/swimmer-swimmer15-v0", "Humanoid-v4"],
-        3,
+        ["Swimmer-v4", "Walker2d-v4", "Pusher-v5", "dm_control/quadruped-walk-v0", "dm_control/swimmer-swimmer15-v0"],
+        2,
         300_000,
         {f"λ of {value}": f"{TRIAL} --bound-coef 0 --gae-lambda {value}" for value in (0.92, 0.8)},
     ),

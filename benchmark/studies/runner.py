@@ -66,9 +66,9 @@ def exp_name(name: str, label: str) -> str:
 
 def command_of(name: str, label: str) -> list[str]:
     study = STUDIES[name]
-    pinned = NOT_ON_DEFAULTS.get(name, "") if "cleanrl/" in study.arms[label] else ""
+    pinned = NOT_ON_DEFAULTS.get(name, "")  # before the arm's own flags, which win
     return [
-        *shlex.split(f"{study.arms[label]} {pinned}"),
+        *shlex.split(re.sub(r"cleanrl/\w+\.py", rf"\g<0> {pinned}", study.arms[label])),
         "--total-timesteps",
         str(study.steps),
         "--exp-name",

@@ -16,6 +16,8 @@ from cleanrl_utils import evaluate
 
 PINNED = json.loads((RELEASE / "interface.json").read_text())
 POSITIONAL = "POSITIONAL_OR_KEYWORD"
+# Settings whose default was tuned since. A stored run keeps its own value, as test_stored_data.py checks.
+RETUNED = {f"cleanrl.{script}_continuous_action:Args: bound_coef had the default 0.01" for script in ("ppo", "rpo")}
 
 
 def problems_with(old, new):
@@ -37,7 +39,7 @@ def test_every_released_name_takes_its_released_arguments():
         module, _, path = entry.partition(":")
         value = functools.reduce(getattr, path.split("."), importlib.import_module(module))
         problems += [f"{entry}: {problem}" for problem in problems_with(old, parameters(value))] if old else []
-    assert not problems
+    assert set(problems) == RETUNED
 
 
 @pytest.mark.parametrize(
@@ -89,6 +91,7 @@ def test_without_the_later_additions_a_seed_gives_the_released_weights(name, fla
     flags = {"env_id": tiny_args(script).env_id, "max_episode_steps": 12, "total_timesteps": 64} | flags
     flags |= {"bfloat16": False, "total_timesteps": 32} if name == "ppo_atari" else {}
     later = {flag: 0 for flag in ("centre_rewards", "kl_limit") if hasattr(script.Args, flag)}
+    later |= {"bound_coef": copy.Args.bound_coef} if hasattr(copy.Args, "bound_coef") else {}
     folders = (
         copy.train(tiny_args(copy, **flags))["run_dir"],
         script.train(tiny_args(script, **flags, **later))["run_dir"],

@@ -65,6 +65,12 @@ def test_a_run_from_before_a_flag_keeps_its_behaviour():
     assert "--stagger-episodes (was False" in refusal(settings, "--resume", "old", "--stagger-episodes")
 
 
+def test_a_stored_run_keeps_a_default_that_was_tuned_since():
+    shutil.unpack_archive(RELEASE / "runs/ppo_continuous_action.zip", "old")
+    for flags, weight in ((["--resume", "old"], 0.01), (["--config", "old/config.json"], 0.01), ([], 0)):
+        assert resolve_args(parse_args(continuous.Args, flags), MAIN).bound_coef == weight
+
+
 def test_the_wheel_holds_every_file_and_trains_outside_the_checkout():
     for name in ("cleanrl", "cleanrl_utils"):
         shutil.copytree(ROOT / name, Path("source", name), ignore=shutil.ignore_patterns("__pycache__"))
