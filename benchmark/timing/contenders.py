@@ -1,5 +1,6 @@
 """The training loops that benchmark/speed.py times. Each runs for ever, and reports its steps to a Turns."""
 
+import importlib
 import json
 import os
 import sys
@@ -141,6 +142,29 @@ def ours_atari(env_id: str, turns: Turns, **flags: Any) -> None:
     from cleanrl import ppo_atari
 
     _our_script(ppo_atari, env_id, turns, flags)
+
+
+def ours_replay(env_id: str, turns: Turns, **flags: Any) -> None:
+    """It learns from the first rollout on, so that the warm-up covers the compiling."""
+    from cleanrl import ppo_replay
+
+    turns.time_calls(ppo_replay, "update_critic", "update")
+    turns.time_calls(ppo_replay, "find_axes", "update")
+    _our_script(ppo_replay, env_id, turns, {"learning_starts": 0} | flags)
+
+
+def sac(env_id: str, turns: Turns, library: str) -> None:
+    """A peer's SAC on its defaults, which make a gradient step for each step of one environment."""
+
+    def after_step(*_: Any) -> bool:
+        if model.num_timesteps % NUM_STEPS == 0:
+            turns.tick(NUM_STEPS)
+        return True
+
+    device = "auto" if os.environ.get("SPEED_ON_GPU") else "cpu"
+    model = importlib.import_module(library).SAC("MlpPolicy", make_env(env_id), seed=1, device=device)
+    turns.begin()
+    model.learn(10**9, after_step)
 
 
 def _baselines(

@@ -28,7 +28,7 @@ from cleanrl_utils.store.run_folder import git_commit
 from cleanrl_utils.sweep.job import THREAD_VARIABLES
 
 HERE = Path(__file__).resolve().parent
-LineUp = Literal["peers", "alone", "scaling", "envpool", "recurrent", "scans", "atari", "widths", "devices"]
+LineUp = Literal["peers", "alone", "scaling", "envpool", "replay", "recurrent", "scans", "atari", "widths", "devices"]
 Result = dict[str, Any]  # contender -> its warm-up report, then one report for each round
 
 
@@ -71,6 +71,11 @@ LINE_UPS = {
         for backend in ("gymnasium", "envpool")
         for cores in (1, 2)
     },
+    "replay": {
+        "replay": Contender("ours_replay"),
+        "SB3 SAC": Contender("sac", flags={"library": "stable_baselines3"}),
+        "SBX SAC": Contender("sac", flags={"library": "sbx"}),
+    },
     "recurrent": {
         "qrnn": Contender("ours_recurrent"),
         "lstm": Contender("ours_recurrent", flags={"rnn": "lstm"}),
@@ -107,6 +112,8 @@ RATIOS = [
     ("ours, equal", "TorchRL, equal"),
     ("ours", "limit"),
     ("ours", "other checkout"),
+    ("replay", "SB3 SAC"),
+    ("replay", "SBX SAC"),
     ("qrnn", "RecurrentPPO"),
     ("parallel, 256 cells", "loop, 256 cells"),
     ("parallel, 2048 cells", "loop, 2048 cells"),
@@ -245,7 +252,7 @@ def main(args: Args) -> None:
         line_up = line_up | {"other checkout": other}
     if args.rounds < 1 or set(args.only) - set(line_up):
         raise UsageError(f"--rounds must be 1 or more, and --only takes names from: {'; '.join(line_up)}.")
-    if args.line_up in ("peers", "recurrent", "atari"):
+    if args.line_up in ("peers", "replay", "recurrent", "atari"):
         import_extra("stable_baselines3", "peers")
     if args.line_up == "atari" and not importlib.util.find_spec("cv2"):
         raise UsageError("Stable-Baselines3's Atari wrappers need OpenCV: pip install opencv-python-headless")
