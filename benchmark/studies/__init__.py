@@ -113,7 +113,8 @@ STUDIES = {
         {"defaults": TRIAL, "γ of 0.995": f"{TRIAL} --gamma 0.995"},
     ),
     "lambda": Study(
-        ["Swimmer-v4", "Walker2d-v4", "Pusher-v5", "dm_control/quadruped-walk-v0", "dm_control/swimmer-swimmer15-v0"],
+        ["InvertedDoublePendulum-v4", "Swimmer-v4", "dm_control/finger-spin-v0", "Walker2d-v4", "Pusher-v5"]
+        + ["dm_control/quadruped-walk-v0", "dm_control/swimmer-swimmer15-v0", "HumanoidStandup-v4"],
         2,
         300_000,
         {f"λ of {value}": f"{TRIAL} --bound-coef 0 --gae-lambda {value}" for value in (0.92, 0.8)},

@@ -58,7 +58,8 @@ def scores_block(name: str) -> str:
     if name in TUNING:  # only the training return, so the arms fit side by side
         scores = defaultdict(list)
         for row in results:
-            scores[row["env_id"], row["label"]].append(_spread([row], "train_return"))
+            stopped = " (stopped)" * (row["status"] != "finished")
+            scores[row["env_id"], row["label"]].append(_spread([row], "train_return") + stopped)
         cells = [[env_id, *(", ".join(scores[env_id, label]) for label in study.arms)] for env_id in study.env_ids]
         return f"{markdown_table(Table(name, ['environment', *study.arms], cells))}\n{_made_by(name)}"
     header = ["environment", "setting", "steps", "seeds", "training return", "each seed", "evaluation"]
