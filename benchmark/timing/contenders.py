@@ -16,6 +16,7 @@ NUM_ENVS, NUM_STEPS, MINIBATCH, EPOCHS = 16, 128, 256, 10  # the "equal" setting
 BATCH = NUM_ENVS * NUM_STEPS
 RECURRENT = {"num_envs": 16, "num_steps": 64, "num_minibatches": 4, "update_epochs": 4, "rnn_size": 64, "rnn_layers": 2}
 WARM_UP_ITERATIONS = 2
+PEER_DEVICE = "auto" if os.environ.get("SPEED_ON_GPU") else "cpu"
 
 
 class Turns:
@@ -161,8 +162,7 @@ def sac(env_id: str, turns: Turns, library: str) -> None:
             turns.tick(NUM_STEPS)
         return True
 
-    device = "auto" if os.environ.get("SPEED_ON_GPU") else "cpu"
-    model = importlib.import_module(library).SAC("MlpPolicy", make_env(env_id), seed=1, device=device)
+    model = importlib.import_module(library).SAC("MlpPolicy", make_env(env_id), seed=1, device=PEER_DEVICE)
     turns.begin()
     model.learn(10**9, after_step)
 
@@ -185,7 +185,7 @@ def _baselines(
                 turns.begin()
 
     envs = envs or VecNormalize(make_vec_env(lambda: make_env(env_id), num_envs, seed=1))
-    model = algorithm(policy, envs, seed=1, device="auto" if os.environ.get("SPEED_ON_GPU") else "cpu", **options)
+    model = algorithm(policy, envs, seed=1, device=PEER_DEVICE, **options)
     model.learn(10**9, Tick())
 
 
