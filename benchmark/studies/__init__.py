@@ -139,6 +139,7 @@ STUDIES = {
         },
     ),
     "dm-control": Study(SUITES["dm_control"], 1, 1_000_000, {"defaults": f"{MAIN} --env-backend envpool"}),
+    "dm-suite": Study(SUITES["dm_control"], 1, 1_000_000, {"defaults": MAIN}),
     "baselines": Study(
         ["HalfCheetah-v4"],
         3,
