@@ -14,6 +14,7 @@ This file also has:
     - actions squashed by tanh, with noise that depends on the state
     - an entropy bonus whose weight is steered, so that the entropy follows a falling line
     - noise that drifts from step to step, so that a push lasts long enough to show its effect
+    - a critic that would rather promise too little than too much
     - the critic's Adam steps taken along the principal axes of each layer's inputs
     - normalised observations, rewards, advantages, gradients and hidden layers
     - staggered first episodes
@@ -31,7 +32,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cleanrl_utils.script import Addition, Hardware, Inherited, Network, Saving, Variant, rules
+from cleanrl_utils.script import Addition, Hardware, Inherited, Network, NewAddition, Saving, Variant, rules
 from cleanrl_utils.script import SimulatorArgs, UsageError, check_fits, exit_on_error, parse_args, prepared
 from cleanrl_utils.script import Envs, Factory, flatten, float32_bounds, load_env, make_batch
 from cleanrl_utils.script import StoredRows, compiled_together, has_fast_bfloat16, place, repays_compiling
@@ -44,6 +45,7 @@ MAX_AXES = 1024  # a layer with more inputs keeps Adam's own axes, since the sea
 
 Entropy = Annotated[float, rules.Range("from -2.5 to 0.68, as the policy's is", lambda value: -2.5 <= value <= 0.68)]
 EvenInt = Annotated[int, rules.Range("even, and 2 or more", lambda value: value >= 2 and value % 2 == 0)]
+Lean = Annotated[float, rules.Range("0 or more, and below 1", lambda value: 0 <= value < 1)]
 Share = Annotated[float, rules.Range("above 0, and 1 at most", lambda value: 0 < value <= 1)]
 
 
@@ -86,6 +88,7 @@ class Args(SimulatorArgs):
     # Our additions
     anneal_lr: Addition[bool] = True  # lower both step sizes linearly to a tenth
     noise_memory: Addition[rules.Fraction] = 0.9  # highest correlation of a rollout's noise from one step to the next
+    pessimism: NewAddition[Lean] = 0.3  # the critic's errors weigh this much more above its target, and less below
     principal_axes: Addition[Inherited[bool]] = True  # step the critic along the principal axes of its layers' inputs
     max_grad_norm: Addition[rules.Limit] = 1.0  # longer gradients of the actor are scaled down to this norm
     norm_obs: Addition[Inherited[bool]] = True  # standardise observations by their running mean and variance
@@ -301,13 +304,15 @@ class ReplayBuffer:
 # The critic's update
 
 
-def critic_loss(agent: Agent, batch: Transitions) -> tuple[Tensor, dict[str, Tensor]]:
-    """L = (Q(s, a) - y)^2 / 2, with y = sum_k gamma^k r_k + gamma^n Q_target(s', a') and a' from today's policy."""
+def critic_loss(agent: Agent, batch: Transitions, pessimism: float) -> tuple[Tensor, dict[str, Tensor]]:
+    """L = w (Q(s, a) - y)^2 / 2, with y = sum_k gamma^k r_k + gamma^n Q_target(s', a') and a' from today's policy."""
     with torch.no_grad():
         next_values = q_value(agent.target_critic, batch.next_obs, agent.act(batch.next_obs))
         targets = batch.returns + batch.discounts * next_values
     errors = q_value(agent.critic, batch.obs, batch.actions) - targets
-    loss = 0.5 * errors.square().mean()
+    # The actor seeks out where the critic is too hopeful, and targets pass that on. So w is larger on that side.
+    weights = 1 + pessimism * errors.detach().sign()
+    loss = 0.5 * (weights * errors.square()).mean()
     return loss, {
         "losses/value_loss": loss.detach(),
         "losses/explained_variance": 1 - errors.detach().var(correction=0) / targets.var(correction=0),
@@ -317,7 +322,7 @@ def critic_loss(agent: Agent, batch: Transitions) -> tuple[Tensor, dict[str, Ten
 
 def critic_step(agent: Agent, optimizer: torch.optim.Optimizer, batch: Transitions, args: Args) -> dict[str, Tensor]:
     """Learn from one minibatch. --compile turns this whole function into one graph."""
-    loss, metrics = critic_loss(agent, batch)
+    loss, metrics = critic_loss(agent, batch, args.pessimism)
     optimizer.zero_grad()
     loss.backward()
     step_along_axes(agent.critic, optimizer)  # optimizer.step(), and see "Additions"
