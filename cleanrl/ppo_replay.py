@@ -14,7 +14,6 @@ This file also has:
     - actions squashed by tanh, with noise that depends on the state
     - an entropy bonus whose weight is steered, so that the entropy follows a falling line
     - noise that drifts from step to step, so that a push lasts long enough to show its effect
-    - a critic that would rather promise too little than too much
     - the critic's Adam steps taken along the principal axes of each layer's inputs
     - normalised observations, rewards, advantages, gradients and hidden layers
     - staggered first episodes
@@ -32,7 +31,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cleanrl_utils.script import Addition, Hardware, Inherited, Network, NewAddition, Saving, Variant, rules
+from cleanrl_utils.script import Addition, Hardware, Inherited, Network, Saving, Variant, rules
 from cleanrl_utils.script import SimulatorArgs, UsageError, check_fits, exit_on_error, parse_args, prepared
 from cleanrl_utils.script import Envs, Factory, flatten, float32_bounds, load_env, make_batch
 from cleanrl_utils.script import StoredRows, compiled_together, has_fast_bfloat16, place, repays_compiling
@@ -88,7 +87,6 @@ class Args(SimulatorArgs):
     # Our additions
     anneal_lr: Addition[bool] = True  # lower both step sizes linearly to a tenth
     noise_memory: Addition[rules.Fraction] = 0.9  # highest correlation of a rollout's noise from one step to the next
-    pessimism: NewAddition[Lean] = 0.3  # the critic's errors weigh this much more above its target, and less below
     principal_axes: Addition[Inherited[bool]] = True  # step the critic along the principal axes of its layers' inputs
     max_grad_norm: Addition[rules.Limit] = 1.0  # longer gradients of the actor are scaled down to this norm
     norm_obs: Addition[Inherited[bool]] = True  # standardise observations by their running mean and variance
@@ -100,6 +98,7 @@ class Args(SimulatorArgs):
 
     # Variants
     actor_gradient: Variant[Literal["ppo", "sac"]] = "ppo"  # sac follows the critic's slope in the action, unclipped
+    pessimism: Variant[Lean] = 0.0  # the critic's errors weigh this much more above its target, and less below
 
     @property
     def num_replayed(self) -> int:
@@ -305,14 +304,14 @@ class ReplayBuffer:
 
 
 def critic_loss(agent: Agent, batch: Transitions, pessimism: float) -> tuple[Tensor, dict[str, Tensor]]:
-    """L = w (Q(s, a) - y)^2 / 2, with y = sum_k gamma^k r_k + gamma^n Q_target(s', a') and a' from today's policy."""
+    """L = (Q(s, a) - y)^2 / 2, with y = sum_k gamma^k r_k + gamma^n Q_target(s', a') and a' from today's policy."""
     with torch.no_grad():
         next_values = q_value(agent.target_critic, batch.next_obs, agent.act(batch.next_obs))
         targets = batch.returns + batch.discounts * next_values
     errors = q_value(agent.critic, batch.obs, batch.actions) - targets
-    # The actor seeks out where the critic is too hopeful, and targets pass that on. So w is larger on that side.
-    weights = 1 + pessimism * errors.detach().sign()
-    loss = 0.5 * (weights * errors.square()).mean()
+    loss = 0.5 * errors.square().mean()
+    if pessimism:  # see "Variants"
+        loss = pessimistic_loss(errors, pessimism)
     return loss, {
         "losses/value_loss": loss.detach(),
         "losses/explained_variance": 1 - errors.detach().var(correction=0) / targets.var(correction=0),
@@ -541,7 +540,7 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
 
 
 # ======================================================================================================================
-# The method ends here. The rest speeds up learning, puts things on one scale, checks flags, and holds the variant.
+# The method ends here. The rest speeds up learning, puts things on one scale, checks flags, and holds the variants.
 # ======================================================================================================================
 
 
@@ -798,6 +797,14 @@ def sac_loss(agent: Agent, batch: Batch, mean: Tensor, logstd: Tensor) -> Tensor
     actions = torch.tanh(mean + logstd.exp() * torch.randn_like(mean))
     values = q_value(lambda inputs: torch.func.functional_call(agent.critic, frozen, inputs), batch.obs, actions)
     return -(values / batch.unit).mean()
+
+
+def pessimistic_loss(errors: Tensor, pessimism: float) -> Tensor:  # [batch] -> []
+    """L = (1 + p sign(Q - y)) (Q - y)^2 / 2, whose minimum is the (1 - p) / 2 expectile of y, below its mean.
+
+    The actor seeks out the actions for which the critic is too hopeful, and the targets pass those errors on.
+    """
+    return 0.5 * ((1 + pessimism * errors.detach().sign()) * errors.square()).mean()
 
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ def test_multi_step_targets_stop_at_ends_and_bootstrap_at_time_limits(task, n, b
 
 
 def test_the_critic_regresses_on_the_trailing_copy_which_then_follows_it():
-    agent, args = lively_agent(tau=0.25, pessimism=0)
+    agent, args = lively_agent(tau=0.25)
     torch.nn.init.zeros_(agent.target_critic[-1].weight)
     torch.nn.init.constant_(agent.target_critic[-1].bias, 4.0)
     obs, actions = torch.randn(2, 3), torch.rand(2, 2)
@@ -98,14 +98,12 @@ def test_the_critic_regresses_on_the_trailing_copy_which_then_follows_it():
 
 @pytest.mark.parametrize("pessimism", [0, 0.3, 0.8])
 def test_the_critic_settles_on_the_expectile_of_its_targets(pessimism):
-    agent, _ = lively_agent()
+    agent, args = lively_agent(pessimism=pessimism, principal_axes=False)
     returns = torch.tensor([-3.0, 0.0, 0.5, 1.0, 7.0])
     batch = replay.Transitions(torch.ones(5, 3), torch.zeros(5, 2), returns, torch.zeros(5), torch.ones(5, 3))
     optimizer = torch.optim.SGD([agent.critic[-1].bias], lr=1.0)
     for _ in range(40):
-        optimizer.zero_grad()
-        replay.critic_loss(agent, batch, pessimism)[0].backward()
-        optimizer.step()
+        replay.critic_step(agent, optimizer, batch, args)
     value = replay.q_value(agent.critic, batch.obs[0], batch.actions[0]).item()
     assert value == pytest.approx(stats.expectile(returns.numpy(), (1 - pessimism) / 2), abs=1e-4)
 
