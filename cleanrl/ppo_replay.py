@@ -44,7 +44,6 @@ MAX_AXES = 1024  # a layer with more inputs keeps Adam's own axes, since the sea
 
 Entropy = Annotated[float, rules.Range("from -2.5 to 0.68, as the policy's is", lambda value: -2.5 <= value <= 0.68)]
 EvenInt = Annotated[int, rules.Range("even, and 2 or more", lambda value: value >= 2 and value % 2 == 0)]
-Lean = Annotated[float, rules.Range("0 or more, and below 1", lambda value: 0 <= value < 1)]
 Share = Annotated[float, rules.Range("above 0, and 1 at most", lambda value: 0 < value <= 1)]
 
 
@@ -98,7 +97,6 @@ class Args(SimulatorArgs):
 
     # Variants
     actor_gradient: Variant[Literal["ppo", "sac"]] = "ppo"  # sac follows the critic's slope in the action, unclipped
-    pessimism: Variant[Lean] = 0.0  # the critic's errors weigh this much more above its target, and less below
 
     @property
     def num_replayed(self) -> int:
@@ -303,15 +301,13 @@ class ReplayBuffer:
 # The critic's update
 
 
-def critic_loss(agent: Agent, batch: Transitions, pessimism: float) -> tuple[Tensor, dict[str, Tensor]]:
+def critic_loss(agent: Agent, batch: Transitions) -> tuple[Tensor, dict[str, Tensor]]:
     """L = (Q(s, a) - y)^2 / 2, with y = sum_k gamma^k r_k + gamma^n Q_target(s', a') and a' from today's policy."""
     with torch.no_grad():
         next_values = q_value(agent.target_critic, batch.next_obs, agent.act(batch.next_obs))
         targets = batch.returns + batch.discounts * next_values
     errors = q_value(agent.critic, batch.obs, batch.actions) - targets
     loss = 0.5 * errors.square().mean()
-    if pessimism:  # see "Variants"
-        loss = pessimistic_loss(errors, pessimism)
     return loss, {
         "losses/value_loss": loss.detach(),
         "losses/explained_variance": 1 - errors.detach().var(correction=0) / targets.var(correction=0),
@@ -321,7 +317,7 @@ def critic_loss(agent: Agent, batch: Transitions, pessimism: float) -> tuple[Ten
 
 def critic_step(agent: Agent, optimizer: torch.optim.Optimizer, batch: Transitions, args: Args) -> dict[str, Tensor]:
     """Learn from one minibatch. --compile turns this whole function into one graph."""
-    loss, metrics = critic_loss(agent, batch, args.pessimism)
+    loss, metrics = critic_loss(agent, batch)
     optimizer.zero_grad()
     loss.backward()
     step_along_axes(agent.critic, optimizer)  # optimizer.step(), and see "Additions"
@@ -540,7 +536,7 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
 
 
 # ======================================================================================================================
-# The method ends here. The rest speeds up learning, puts things on one scale, checks flags, and holds the variants.
+# The method ends here. The rest speeds up learning, puts things on one scale, checks flags, and holds the variant.
 # ======================================================================================================================
 
 
@@ -797,14 +793,6 @@ def sac_loss(agent: Agent, batch: Batch, mean: Tensor, logstd: Tensor) -> Tensor
     actions = torch.tanh(mean + logstd.exp() * torch.randn_like(mean))
     values = q_value(lambda inputs: torch.func.functional_call(agent.critic, frozen, inputs), batch.obs, actions)
     return -(values / batch.unit).mean()
-
-
-def pessimistic_loss(errors: Tensor, pessimism: float) -> Tensor:  # [batch] -> []
-    """L = (1 + p sign(Q - y)) (Q - y)^2 / 2, whose minimum is the (1 - p) / 2 expectile of y, below its mean.
-
-    The actor seeks out the actions for which the critic is too hopeful, and the targets pass those errors on.
-    """
-    return 0.5 * ((1 + pessimism * errors.detach().sign()) * errors.square()).mean()
 
 
 if __name__ == "__main__":

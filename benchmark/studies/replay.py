@@ -32,7 +32,6 @@ STUDIES |= {
             "defaults": REPLAY,
             "fresh noise": f"{REPLAY} --noise-memory 0",
             "plain Adam": f"{REPLAY} --no-principal-axes",
-            "pessimism of 0.3": f"{REPLAY} --pessimism 0.3",
         },
     ),
     "replay-mujoco": Study(GYMNASIUM, 3, 1_000_000, {"defaults": REPLAY}),

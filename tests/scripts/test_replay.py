@@ -165,7 +165,6 @@ def test_without_its_files_a_run_goes_on_only_when_asked_to(tables, capsys):
         ({"start_entropy": -2.0}, "can only fall"),
         ({"final_entropy": 1.0}, "-2.5 to 0.68"),
         ({"tau": 0.0}, "above 0"),
-        ({"pessimism": 1.0}, "below 1"),
         ({"env_id": "Target-v0", "env_kwargs": {"high": "inf"}}, "ppo_continuous_action.py"),
         ({"env_id": "CartPole-v1"}, "ppo.py"),
     ],

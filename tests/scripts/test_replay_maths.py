@@ -96,18 +96,6 @@ def test_the_critic_regresses_on_the_trailing_copy_which_then_follows_it():
     assert all(weights.grad is None for weights in agent.actor.parameters())
 
 
-@pytest.mark.parametrize("pessimism", [0, 0.3, 0.8])
-def test_the_critic_settles_on_the_expectile_of_its_targets(pessimism):
-    agent, args = lively_agent(pessimism=pessimism, principal_axes=False)
-    returns = torch.tensor([-3.0, 0.0, 0.5, 1.0, 7.0])
-    batch = replay.Transitions(torch.ones(5, 3), torch.zeros(5, 2), returns, torch.zeros(5), torch.ones(5, 3))
-    optimizer = torch.optim.SGD([agent.critic[-1].bias], lr=1.0)
-    for _ in range(40):
-        replay.critic_step(agent, optimizer, batch, args)
-    value = replay.q_value(agent.critic, batch.obs[0], batch.actions[0]).item()
-    assert value == pytest.approx(stats.expectile(returns.numpy(), (1 - pessimism) / 2), abs=1e-4)
-
-
 @pytest.mark.parametrize(("mean", "std"), [(0, 0.86), (1.5, 0.3), (-30, 0.05)])
 def test_the_entropy_is_that_of_the_squashed_action(mean, std):
     def surprise(u):  # the density of a is that of u, times cosh(u)^2
