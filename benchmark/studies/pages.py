@@ -46,6 +46,10 @@ def _spread(rows: list[Row], column: str) -> str:
     return plus_minus(fmean(values), stdev(values) if len(values) > 1 else None) if values else ""
 
 
+def _stopped(row: Row) -> str:
+    return " (stopped)" * (row["status"] != "finished")
+
+
 def _made_by(name: str) -> str:
     pinned = f", which adds `{NOT_ON_DEFAULTS[name]}` to the defaults" if name in NOT_ON_DEFAULTS else ""
     return f"Made by `python benchmark/study.py --names {name}`{pinned}.\n"
@@ -58,8 +62,7 @@ def scores_block(name: str) -> str:
     if name in TUNING:  # only the training return, so the arms fit side by side
         scores = defaultdict(list)
         for row in results:
-            stopped = " (stopped)" * (row["status"] != "finished")
-            scores[row["env_id"], row["label"]].append(_spread([row], "train_return") + stopped)
+            scores[row["env_id"], row["label"]].append(_spread([row], "train_return") + _stopped(row))
         cells = [[env_id, *(", ".join(scores[env_id, label]) for label in study.arms)] for env_id in study.env_ids]
         return f"{markdown_table(Table(name, ['environment', *study.arms], cells))}\n{_made_by(name)}"
     header = ["environment", "setting", "steps", "seeds", "training return", "each seed", "evaluation"]
@@ -68,9 +71,7 @@ def scores_block(name: str) -> str:
     for env_id in study.env_ids:
         for label in study.arms:
             runs = [row for row in results if (row["env_id"], row["label"]) == (env_id, label)]
-            steps = " and ".join(
-                sorted({f"{int(r['steps']):,}" + " (stopped)" * (r["status"] != "finished") for r in runs})
-            )
+            steps = " and ".join(sorted({f"{int(run['steps']):,}{_stopped(run)}" for run in runs}))
             if steps.count(" and ") > 1 and "stopped" not in steps:  # a peer's log ends with its last episode
                 steps = " to ".join(f"{pick(int(run['steps']) for run in runs):,}" for pick in (min, max))
             each = ", ".join(f"{float(run['train_return']):.4g}" for run in runs) if len(runs) > 1 else ""
