@@ -49,15 +49,17 @@ def worth_table(rows: Sequence[Row], labels: Sequence[str]) -> Table:
     return Table("worth", ["instead", "loss, per cent", "pairs where it is worse", "better"], cells)
 
 
-def suite_mean(rows: Sequence[Row], published: Mapping[str, float]) -> str:
+def suite_mean(
+    rows: Sequence[Row], published: Mapping[str, float], peer: str = "CleanRL", column: str = "train_return"
+) -> str:
     """Over the tasks that are finished, on both sides, so that part of a suite is never set against the whole."""
     finished = [row for row in rows if row["status"] == "finished"]
     ours = {
-        env_id: fmean(float(row["train_return"]) for row in finished if row["env_id"] == env_id)
+        env_id: fmean(float(row[column]) for row in finished if row["env_id"] == env_id)
         for env_id in {row["env_id"] for row in finished}
     }
     return (
-        f"Over {len(ours)} of the {len(published)} tasks, our mean is **{fmean(ours.values()):.0f}** and CleanRL's "
+        f"Over {len(ours)} of the {len(published)} tasks, our mean is **{fmean(ours.values()):.0f}** and {peer}'s "
         f"is {fmean(published[env_id] for env_id in ours):.0f}. "
         f"Ours is the higher score on {sum(score > published[env_id] for env_id, score in ours.items())} of them.\n"
     )

@@ -15,6 +15,7 @@ from statistics import fmean, median, stdev
 
 import numpy as np
 from studies import CHOICES, NOT_ON_DEFAULTS, STUDIES, TUNED_ON, TUNING, UNBRAKED, findings
+from studies.replay import BESIDE_SAC
 from studies.runner import BENCHMARK, Row, key_of, read_rows
 from timing import rounds as speed
 from timing import two_ranks
@@ -39,6 +40,23 @@ def best_published(env_id: str, steps: int) -> str:
         if scores := [float(row["score"]) for row in same if row["source"].startswith("cleanrl")]:
             return f"{max(scores):.0f}" + " (on v4)" * (name != env_id)
     return ""
+
+
+def published_sac(name: str) -> dict[str, float]:
+    """SAC's evaluation return on each of the study's tasks, at its number of steps."""
+    study, rows = STUDIES[name], read_rows(BENCHMARK / "sac_scores.csv")
+    scores = {row["env_id"]: float(row["score"]) for row in rows if int(row["steps"]) == study.steps}
+    return {env_id: scores[env_id] for env_id in study.env_ids}
+
+
+def _comparisons(name: str, env_id: str) -> dict[str, str]:
+    """What others score on this task, by column heading."""
+    if name in BESIDE_SAC:
+        main = [row for row in read_rows(RESULTS / f"{BESIDE_SAC[name]}.csv") if row["env_id"] == env_id]
+        sac = published_sac(name)[env_id]
+        return {"main script's evaluation": _spread(main, "eval_return"), "SAC's evaluation": f"{sac:.0f}"}
+    chance = {row["env_id"]: row["score"] for row in read_rows(RESULTS / "random.csv")}
+    return {"random policy": chance.get(env_id, ""), "CleanRL, best": best_published(env_id, STUDIES[name].steps)}
 
 
 def _spread(rows: list[Row], column: str) -> str:
@@ -66,8 +84,8 @@ def scores_block(name: str) -> str:
         cells = [[env_id, *(", ".join(scores[env_id, label]) for label in study.arms)] for env_id in study.env_ids]
         return f"{markdown_table(Table(name, ['environment', *study.arms], cells))}\n{_made_by(name)}"
     header = ["environment", "setting", "steps", "seeds", "training return", "each seed", "evaluation"]
-    header += ["evaluation success", "random policy", "CleanRL, best"]
-    rows, chance = [], {row["env_id"]: row["score"] for row in read_rows(RESULTS / "random.csv")}
+    header += ["evaluation success", *_comparisons(name, study.env_ids[0])]
+    rows = []
     for env_id in study.env_ids:
         for label in study.arms:
             runs = [row for row in results if (row["env_id"], row["label"]) == (env_id, label)]
@@ -77,7 +95,7 @@ def scores_block(name: str) -> str:
             each = ", ".join(f"{float(run['train_return']):.4g}" for run in runs) if len(runs) > 1 else ""
             figures = _spread(runs, "train_return") or "not run", each, _spread(runs, "eval_return")
             successes = ", ".join(f"{float(rate):.0%}" for run in runs if (rate := run.get("eval_success_rate")))
-            others = successes, chance.get(env_id, ""), best_published(env_id, study.steps)
+            others = successes, *_comparisons(name, env_id).values()
             rows.append([env_id, label, steps, f"{len(runs)} of {study.seeds}", *figures, *others])
     keep = [i for i in range(len(header)) if any(row[i] for row in rows) and (i != 1 or len(study.arms) > 1)]
     table = markdown_table(Table(name, [header[i] for i in keep], [[row[i] for i in keep] for row in rows]))
@@ -106,7 +124,12 @@ def published_suite(name: str) -> dict[str, float]:
 
 
 def mean_block(name: str) -> str:
-    rows, published = read_rows(RESULTS / f"{name}.csv"), published_suite(name)
+    rows = read_rows(RESULTS / f"{name}.csv")
+    if not rows:
+        return ""
+    if name in BESIDE_SAC:
+        return findings.suite_mean(rows, published_sac(name), "SAC", "eval_return")
+    published = published_suite(name)
     untuned = [row for row in rows if row["env_id"] not in TUNED_ON]
     return (
         findings.suite_mean(rows, published) + f"\n**Never used in tuning.** {findings.suite_mean(untuned, published)}"

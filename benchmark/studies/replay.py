@@ -21,6 +21,8 @@ HELD_OUT = dm_control(
     "fish-swim fish-upright hopper-hop humanoid-run humanoid-walk pendulum-swingup quadruped-run reacher-easy "
     "reacher-hard swimmer-swimmer15 swimmer-swimmer6 walker-stand walker-walk"
 )
+# Studies that are set beside SAC's published scores, each with the main script's study of the same tasks.
+BESIDE_SAC = {"replay-mujoco": "mujoco", "replay-dm-tuning": "dm-suite", "replay-dm-held-out": "dm-suite"}
 
 STUDIES |= {
     "replay-pendulum": Study(["Pendulum-v1"], 3, 30_000, {"defaults": REPLAY}),

@@ -33,6 +33,22 @@ def test_a_suites_mean_compares_only_the_finished_tasks(findings):
     )
 
 
+def test_sac_is_compared_by_evaluation_returns(findings):
+    rows = [{"env_id": "A", "train_return": 10, "eval_return": 70, "status": "finished"}]
+    assert findings.suite_mean(rows, {"A": 50}, "SAC", "eval_return") == (
+        "Over 1 of the 1 tasks, our mean is **70** and SAC's is 50. Ours is the higher score on 1 of them.\n"
+    )
+
+
+def test_every_task_beside_sac_has_a_published_score(findings):
+    from studies import pages
+
+    gymnasium, tuning, held_out = map(pages.published_sac, pages.BESIDE_SAC)
+    assert gymnasium["HalfCheetah-v4"] == 11320.9 and not tuning.keys() & held_out.keys()
+    suite = tuning | held_out
+    assert len(suite) == 27 and round(sum(suite.values()) / 27) == 707  # pytorch_sac's mean
+
+
 def test_the_race_counts_from_launch_to_where_the_mean_curve_meets_the_peers_final_return(findings):
     rows, curves = [], []
     runs = [("peer", 1, 100, 98, 2), ("ours", 1, 300, 8, 3), ("ours", 2, 500, 8, 3), ("ours", 3, 9000, 1, "")]
