@@ -60,7 +60,7 @@ UNCENTRED, PENALISED = "--no-centre-rewards", "--bound-coef 0.01"
 UNBRAKED = f"{UNCENTRED} --kl-limit 0 {PENALISED}"
 NOT_ON_DEFAULTS = {
     **dict.fromkeys(["one-away", "short-episodes"], PENALISED),
-    **dict.fromkeys(["ablation", "noise", "novelty", "dm-control"], f"{UNBRAKED} --no-match-gymnasium"),
+    **dict.fromkeys(["ablation", "noise", "novelty"], f"{UNBRAKED} --no-match-gymnasium"),
     **dict.fromkeys(["unbraked", "variants", "playground"], UNBRAKED),
     **dict.fromkeys(["discrete", "no-velocity", "recall", "pixel-recall", "feed-forward-mix"], UNCENTRED),
 }

@@ -210,10 +210,10 @@ def headline_block(_: str) -> str:
     for env_id in ("HalfCheetah-v4", "Walker2d-v4", "Hopper-v4", "Humanoid-v4"):
         theirs = f"{float(best_published(env_id, 1_000_000)):,.0f}, CleanRL's best published"
         rows.append([f"[{env_id}](docs/results.md#mujoco), 1M steps", score("mujoco", env_id), theirs])
-    published = published_suite("dm-control")
+    published = published_suite("dm-suite")
     untuned = [env_id for env_id in published if env_id not in TUNED_ON]
-    for what, ids in (("tasks, 1M steps, one seed, on EnvPool", published), ("of them never used in tuning", untuned)):
-        ours = f"{fmean(returns('dm-control', 'defaults', *ids)):.0f}{mark('dm-control')}"
+    for what, ids in (("tasks, 1M steps, one seed", published), ("of them never used in tuning", untuned)):
+        ours = f"{fmean(returns('dm-suite', 'defaults', *ids)):.0f}{mark('dm-suite')}"
         theirs = f"{fmean(published[env_id] for env_id in ids):.0f}, CleanRL's published mean"
         rows.append([f"[dm_control](docs/results.md#dm_control), mean of {len(ids)} {what}", ours, theirs])
     peer, warm, first = (row[3] for row in _race("baselines").rows)
