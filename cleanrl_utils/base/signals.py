@@ -2,6 +2,7 @@
 
 import ctypes
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -46,7 +47,9 @@ class StopSignals:
 
     def _handle(self, number: int, _frame: object) -> None:
         self.received = number
-        if not self.held:
+        # Slurm and the launcher each send a SIGTERM, and the second must not cut short the save that the first began.
+        is_echo = number == signal.SIGTERM and isinstance(sys.exception(), Interrupted)
+        if not self.held and not is_echo:
             raise Interrupted(number)
 
     @contextmanager
