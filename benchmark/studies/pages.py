@@ -7,7 +7,6 @@ The kinds for a study are scores, effects, worth, mean and race. `<!-- headline 
 `<!-- ranks two-ranks -->` that of timing/two_ranks.py, and `<!-- turns camera-speed -->` that of timing/camera.py.
 """
 
-import csv
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -34,7 +33,7 @@ BLOCK = re.compile(
 
 def best_published(env_id: str, steps: int) -> str:
     """CleanRL's best published PPO score on this task, or failing that on its -v4, at this number of steps."""
-    rows = list(csv.DictReader((BENCHMARK / "reference_scores.csv").read_text().splitlines()))
+    rows = read_rows(BENCHMARK / "reference_scores.csv")
     for name in (env_id, env_id.replace("-v5", "-v4")):
         same = [row for row in rows if row["env_id"] == name and int(row["steps"]) == steps]
         if scores := [float(row["score"]) for row in same if row["source"].startswith("cleanrl")]:
