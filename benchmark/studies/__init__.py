@@ -64,6 +64,7 @@ NOT_ON_DEFAULTS = {
     **dict.fromkeys(["unbraked", "variants", "playground"], UNBRAKED),
     **dict.fromkeys(["discrete", "no-velocity", "recall", "pixel-recall", "feed-forward-mix"], UNCENTRED),
 }
+OWN_STEPS: dict[tuple[str, str, str], int] = {}  # for a study, arm and task, in place of the study's steps
 
 
 def seeds_of(name: str) -> range:

@@ -1,6 +1,6 @@
 """The experiments of docs/replay.md. Importing this file adds them to STUDIES."""
 
-from studies import MAIN, STUDIES, Study
+from studies import MAIN, OWN_STEPS, STUDIES, Study
 
 REPLAY, SAC = "python cleanrl/ppo_replay.py", "python benchmark/sac.py"
 GYMNASIUM = ["HalfCheetah-v4", "Walker2d-v4", "Hopper-v4", "Ant-v4", "Humanoid-v4"]
@@ -40,9 +40,9 @@ STUDIES |= {
     "replay-dm-tuning": Study(FOR_TUNING, 1, 1_000_000, {"defaults": REPLAY}),
     "replay-dm-held-out": Study(HELD_OUT, 1, 1_000_000, {"defaults": REPLAY}),
     "replay-gradient": Study(
-        ["HalfCheetah-v4", "Walker2d-v4", *dm_control("walker-run finger-turn_hard")],
+        ["HalfCheetah-v4", *dm_control("walker-run")],
         3,
-        1_000_000,
+        200_000,
         {"PPO's update": REPLAY, "SAC's gradient": f"{REPLAY} --actor-gradient sac"},
     ),
     "replay-race": Study(
@@ -56,4 +56,11 @@ STUDIES |= {
             "SBX SAC": f"{SAC} --library sbx {TEN_MINUTES}",
         },
     ),
+}
+# Our scripts lower their step sizes and noise over the steps that they are given, so each gets about ten minutes' worth.
+OWN_STEPS |= {
+    ("replay-race", "ppo_replay.py", "HalfCheetah-v4"): 1_200_000,
+    ("replay-race", "ppo_replay.py", "dm_control/walker-walk-v0"): 750_000,
+    ("replay-race", "main script", "HalfCheetah-v4"): 5_000_000,
+    ("replay-race", "main script", "dm_control/walker-walk-v0"): 2_000_000,
 }

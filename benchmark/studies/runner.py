@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from studies import NOT_ON_DEFAULTS, STUDIES, TUNING, seeds_of
+from studies import NOT_ON_DEFAULTS, OWN_STEPS, STUDIES, TUNING, seeds_of
 from studies import replay as replay  # adds its studies
 from studies import structured as structured
 
@@ -64,20 +64,20 @@ def exp_name(name: str, label: str) -> str:
     return re.sub(r"\W+", "-", f"{name} {label}").lower()
 
 
-def command_of(name: str, label: str) -> list[str]:
+def command_of(name: str, label: str, env_id: str = "") -> list[str]:
     study = STUDIES[name]
     pinned = NOT_ON_DEFAULTS.get(name, "")  # before the arm's own flags, which win
     return [
         *shlex.split(re.sub(r"cleanrl/\w+\.py", rf"\g<0> {pinned}", study.arms[label])),
         "--total-timesteps",
-        str(study.steps),
+        str(OWN_STEPS.get((name, label, env_id), study.steps)),
         "--exp-name",
         exp_name(name, label),
     ]
 
 
 def job_of(name: str, label: str, env_id: str, seed: int, runs: Path) -> Job:
-    return Job((*command_of(name, label), "--runs-dir", str(runs)), env_id, seed, runs / ".benchmark")
+    return Job((*command_of(name, label, env_id), "--runs-dir", str(runs)), env_id, seed, runs / ".benchmark")
 
 
 def launch_seconds(job: Job, folder: Path) -> float | None:
@@ -121,14 +121,14 @@ def collect(name: str, runs: Path, results: Path) -> None:
         figures["launch_seconds"] = launch_seconds(
             job_of(name, labels[run.exp_name], run.env_id, int(run.seed), runs), Path(run.name)
         )
-        command = shlex.join([*command_of(name, key["label"]), "--env-id", run.env_id, "--seed", run.seed])
+        command = [*command_of(name, key["label"], run.env_id), "--env-id", run.env_id, "--seed", run.seed]
         scores[key_of(key)] = {
             **key,
             "status": run.status,
             "steps": run.steps,
             **{column: None if value is None else f"{value:.6g}" for column, value in figures.items()},
             "commit": re.sub(r"(?<=^\w{12})\w+", "", summary.get("git_commit") or ""),
-            "command": command,
+            "command": shlex.join(command),
         }
         curves = [row for row in curves if key_of(row) != key_of(key)]
         for step, seconds, value in list(zip(curve.steps, curve.seconds, curve.values))[::-2][::-1]:

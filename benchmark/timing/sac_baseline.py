@@ -6,13 +6,16 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+import torch
 from timing.contenders import make_env
 from torch.utils.tensorboard import SummaryWriter
 
 from cleanrl_utils.base.errors import exit_on_error, import_extra
 from cleanrl_utils.base.files import write_json
 from cleanrl_utils.config.flags import parse_flags
+from cleanrl_utils.config.rules import PositiveInt
 from cleanrl_utils.config.run_args import RunArgs
+from cleanrl_utils.policy.evaluation import evaluate_policy
 from cleanrl_utils.store.run_folder import create_folder
 
 
@@ -25,6 +28,7 @@ class Args:
     seed: int = 1  # seed
     total_timesteps: int = 1_000_000  # environment steps to train for
     max_seconds: float | None = None  # finish after this much training time
+    eval_episodes: PositiveInt = 10  # episodes in the final evaluation, from the same starts as our scripts'
     exp_name: str = "sac"  # name of the experiment
     runs_dir: str = "runs"  # folder that holds the run folders
 
@@ -40,13 +44,17 @@ def train(args: Args) -> None:
             writer.add_scalar("charts/episodic_return", episode["r"], model.num_timesteps)
         return time.monotonic() - began < (args.max_seconds or math.inf)
 
+    def policy(obs: torch.Tensor, deterministic: bool) -> torch.Tensor:
+        return torch.tensor(model.predict(obs.numpy(), deterministic=deterministic)[0])
+
     with closing(SummaryWriter(folder)) as writer:
         model.learn(args.total_timesteps, after_step)
     steps, seconds = model.num_timesteps, time.monotonic() - began
     summary = {"status": "finished", "global_step": steps, "wall_seconds": seconds, "sps": steps / seconds}
     summary["stop_reason"] = "total_timesteps" if steps >= args.total_timesteps else "max_seconds"
-    write_json(folder / "summary.json", summary)
-    print(f"Finished {steps:,} steps at {steps / seconds:,.0f} steps/s, in {folder}")
+    evaluation = evaluate_policy(policy, make_env(args.env_id), args.eval_episodes, args.seed)
+    write_json(folder / "summary.json", summary | {"eval_return": evaluation.mean})
+    print(f"Finished {steps:,} steps at {steps / seconds:,.0f} steps/s, in {folder}\nEvaluation return {evaluation}")
 
 
 def command() -> None:
