@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import product
 from statistics import fmean, stdev
 
 import numpy as np
@@ -91,3 +92,17 @@ def race_table(rows: Sequence[Row], curves: Sequence[Row], peer: str, labels: Se
     return Table(
         "race", [f"to a return of {target:,.0f}", "seeds", "steps", "seconds from launch", "times less"], cells
     )
+
+
+def clock_table(rows: Sequence[Row], env_ids: Sequence[str], labels: Sequence[str]) -> Table:
+    """Evaluations when the time is up. The usual score would span a slow contender's whole run, from its start."""
+    cells = []
+    for env_id, label in product(env_ids, labels):
+        runs = [row for row in rows if (row["env_id"], row["label"], row["status"]) == (env_id, label, "finished")]
+        if not runs:
+            cells.append([env_id, label, "", "", "not run", ""])
+            continue
+        steps, seconds, scores = ([float(run[n]) for run in runs] for n in ("steps", "wall_seconds", "eval_return"))
+        means = [f"{fmean(column):,.0f}" for column in (steps, seconds, scores)]
+        cells.append([env_id, label, *means, ", ".join(f"{score:.0f}" for score in scores)])
+    return Table("clock", ["environment", "contender", "steps", "seconds", "evaluation", "each seed"], cells)

@@ -14,7 +14,7 @@ from statistics import fmean, median, stdev
 
 import numpy as np
 from studies import CHOICES, NOT_ON_DEFAULTS, STUDIES, TUNED_ON, TUNING, UNBRAKED, findings
-from studies.replay import BESIDE_SAC
+from studies.replay import BESIDE_SAC, BY_THE_CLOCK
 from studies.runner import BENCHMARK, Row, key_of, read_rows
 from timing import rounds as speed
 from timing import two_ranks
@@ -82,6 +82,10 @@ def scores_block(name: str) -> str:
             scores[row["env_id"], row["label"]].append(_spread([row], "train_return") + _stopped(row))
         cells = [[env_id, *(", ".join(scores[env_id, label]) for label in study.arms)] for env_id in study.env_ids]
         return f"{markdown_table(Table(name, ['environment', *study.arms], cells))}\n{_made_by(name)}"
+    picture = f"![Learning curves](figures/{name}.png)"
+    if name in BY_THE_CLOCK:
+        table = markdown_table(findings.clock_table(results, study.env_ids, list(study.arms)))
+        return f"{table}\n{picture}\n\n{_made_by(name)}"
     header = ["environment", "setting", "steps", "seeds", "training return", "each seed", "evaluation"]
     header += ["evaluation success", *_comparisons(name, study.env_ids[0])]
     rows = []
@@ -98,7 +102,7 @@ def scores_block(name: str) -> str:
             rows.append([env_id, label, steps, f"{len(runs)} of {study.seeds}", *figures, *others])
     keep = [i for i in range(len(header)) if any(row[i] for row in rows) and (i != 1 or len(study.arms) > 1)]
     table = markdown_table(Table(name, [header[i] for i in keep], [[row[i] for i in keep] for row in rows]))
-    return f"{table}\n![Learning curves](figures/{name}.png)\n\n{_made_by(name)}"
+    return f"{table}\n{picture}\n\n{_made_by(name)}"
 
 
 def effects_block(name: str) -> str:
@@ -123,11 +127,14 @@ def published_suite(name: str) -> dict[str, float]:
 
 
 def mean_block(name: str) -> str:
-    rows = read_rows(RESULTS / f"{name}.csv")
+    """Studies that stand beside SAC can be named together, for one mean over all of their tasks."""
+    parts = name.split()
+    rows = [row for part in parts for row in read_rows(RESULTS / f"{part}.csv")]
     if not rows:
         return ""
-    if name in BESIDE_SAC:
-        return findings.suite_mean(rows, published_sac(name), "SAC", "eval_return")
+    if parts[0] in BESIDE_SAC:
+        sac = {env_id: score for part in parts for env_id, score in published_sac(part).items()}
+        return findings.suite_mean(rows, sac, "SAC", "eval_return")
     published = published_suite(name)
     untuned = [row for row in rows if row["env_id"] not in TUNED_ON]
     return (
@@ -154,7 +161,7 @@ def draw(name: str) -> None:
     if env_ids := [env_id for env_id in STUDIES[name].env_ids if any(key[0] == env_id for key in cells)]:
         (DOCS / "figures").mkdir(exist_ok=True)
         comparison = Comparison(list(STUDIES[name].arms), env_ids, dict(cells), "training return")
-        plot(comparison, DOCS / "figures" / f"{name}.png", "steps")
+        plot(comparison, DOCS / "figures" / f"{name}.png", "seconds" if name in BY_THE_CLOCK else "steps")
 
 
 def speed_block(request: str) -> str:

@@ -23,6 +23,7 @@ HELD_OUT = dm_control(
 )
 # Studies that are set beside SAC's published scores, each with the main script's study of the same tasks.
 BESIDE_SAC = {"replay-mujoco": "mujoco", "replay-dm-tuning": "dm-suite", "replay-dm-held-out": "dm-suite"}
+BY_THE_CLOCK = {"replay-race"}  # drawn against seconds
 
 STUDIES |= {
     "replay-pendulum": Study(["Pendulum-v1"], 3, 30_000, {"defaults": REPLAY}),
@@ -57,7 +58,7 @@ STUDIES |= {
         },
     ),
 }
-# Our scripts lower their step sizes and noise over the steps that they are given, so each gets about ten minutes' worth.
+# Our scripts lower their step sizes and noise over the steps that they are given, so each gets ten minutes' worth.
 OWN_STEPS |= {
     ("replay-race", "ppo_replay.py", "HalfCheetah-v4"): 1_200_000,
     ("replay-race", "ppo_replay.py", "dm_control/walker-walk-v0"): 750_000,

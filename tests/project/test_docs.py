@@ -3,6 +3,7 @@
 import ast
 import glob
 import importlib.util
+import json
 import re
 import runpy
 import shlex
@@ -113,6 +114,17 @@ def test_the_speed_benchmark_and_the_baseline_run():
     assert all(name in output for name in [*names, "ours, not compiled / SB3", "gradient steps"])
     python(ROOT / "benchmark/sb3_ppo.py", "--env-id", "Pendulum-v1", "--total-timesteps", 2048)
     assert "(n=1)" in python("-m", "cleanrl_utils.compare").stdout
+
+
+@pytest.mark.parametrize("library", ["stable_baselines3", "sbx"])
+def test_the_sac_baseline_stops_by_the_clock_and_is_evaluated(library):
+    pytest.importorskip(library, reason="needs the peers extra")
+    flags = ["--library", library, "--env-id", "Pendulum-v1", "--max-seconds", 1e-9, "--eval-episodes", 1]
+    python(ROOT / "benchmark/sac.py", *flags)
+    (path,) = Path("runs").glob("*/summary.json")
+    summary = json.loads(path.read_text())
+    assert (summary["global_step"], summary["stop_reason"]) == (1, "max_seconds")
+    assert -200 * 16.3 < summary["eval_return"] < 0  # 200 steps, none of which costs more
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

@@ -63,6 +63,37 @@ def test_the_race_counts_from_launch_to_where_the_mean_curve_meets_the_peers_fin
     ]
 
 
+def test_the_clock_table_shows_evaluations_of_finished_runs(findings):
+    columns = "label", "status", "steps", "wall_seconds", "eval_return"
+    runs = [("ours", "finished", 1000, 590, 10), ("ours", "finished", 3000, 600, 40), ("peer", "interrupted", 9, 9, 9)]
+    rows = [dict(zip(columns, run), env_id="A", train_return=-1) for run in runs]
+    assert findings.clock_table(rows, ["A"], ["ours", "peer"]).rows == [
+        ["A", "ours", "2,000", "595", "25", "10, 40"],
+        ["A", "peer", "", "", "not run", ""],
+    ]
+
+
+def test_the_race_gives_each_of_our_scripts_its_own_steps(findings, tmp_path):
+    from studies import OWN_STEPS, STUDIES, runner
+
+    assert all(label in STUDIES[name].arms and env in STUDIES[name].env_ids for name, label, env in OWN_STEPS)
+    for label, steps in (("main script", "5000000"), ("SBX SAC", "1000000")):
+        command = runner.job_of("replay-race", label, "HalfCheetah-v4", 1, tmp_path).command
+        assert command[command.index("--total-timesteps") + 1] == steps
+
+
+def test_one_mean_can_span_several_studies(findings, tmp_path, monkeypatch):
+    from studies import pages
+
+    monkeypatch.setattr(pages, "RESULTS", tmp_path)
+    for name, task, score in (("tuning", "walker-run", 100), ("held-out", "walker-walk", 1000)):
+        rows = f"env_id,status,eval_return\ndm_control/{task}-v0,finished,{score}\n"
+        (tmp_path / f"replay-dm-{name}.csv").write_text(rows)
+    assert pages.mean_block("replay-dm-tuning replay-dm-held-out") == (  # SAC has 739.2 and 905.2
+        "Over 2 of the 27 tasks, our mean is **550** and SAC's is 822. Ours is the higher score on 1 of them.\n"
+    )
+
+
 def test_an_additions_worth_is_taken_between_runs_of_one_task_and_seed(findings):
     scores = {
         ("defaults", "A"): [200, 100, 150],
