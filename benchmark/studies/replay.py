@@ -60,8 +60,8 @@ STUDIES |= {
 }
 # Our scripts lower their step sizes and noise over the steps that they are given, so each gets ten minutes' worth.
 OWN_STEPS |= {
-    ("replay-race", "ppo_replay.py", "HalfCheetah-v4"): 1_200_000,
-    ("replay-race", "ppo_replay.py", "dm_control/walker-walk-v0"): 750_000,
-    ("replay-race", "main script", "HalfCheetah-v4"): 5_000_000,
-    ("replay-race", "main script", "dm_control/walker-walk-v0"): 2_000_000,
+    ("replay-race", "ppo_replay.py", "HalfCheetah-v4"): 850_000,
+    ("replay-race", "ppo_replay.py", "dm_control/walker-walk-v0"): 620_000,
+    ("replay-race", "main script", "HalfCheetah-v4"): 3_500_000,
+    ("replay-race", "main script", "dm_control/walker-walk-v0"): 1_400_000,
 }
