@@ -60,8 +60,7 @@ STUDIES |= {
 }
 # Our scripts lower their step sizes and noise over the steps that they are given, so each gets ten minutes' worth.
 OWN_STEPS |= {
-    ("replay-race", "ppo_replay.py", "HalfCheetah-v4"): 850_000,
-    ("replay-race", "ppo_replay.py", "dm_control/walker-walk-v0"): 620_000,
+    ("replay-race", "ppo_replay.py", "HalfCheetah-v4"): 650_000,
+    ("replay-race", "ppo_replay.py", "dm_control/walker-walk-v0"): 500_000,
     ("replay-race", "main script", "HalfCheetah-v4"): 3_500_000,
-    ("replay-race", "main script", "dm_control/walker-walk-v0"): 1_400_000,
 }
