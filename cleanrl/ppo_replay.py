@@ -13,6 +13,7 @@ Only the actor's update is PPO's (Schulman et al. 2017, arXiv 1707.06347); ppo_c
 This file also has:
     - actions squashed by tanh, with noise that depends on the state
     - an entropy bonus whose weight is steered, so that the entropy follows a falling line
+    - twin critics where episodes terminate, of which the targets believe the lower
     - noise that drifts from step to step, so that a push lasts long enough to show its effect
     - the critic's Adam steps taken along the principal axes of each layer's inputs
     - normalised observations, rewards, advantages, gradients and hidden layers
@@ -64,6 +65,7 @@ class Args(SimulatorArgs):
 
     # The critic
     critic_sizes: Network[rules.Widths] = (256, 256)  # layer widths of the critic
+    num_critics: Network[rules.PositiveInt | None] = None  # by default 2 if an episode terminates before learning, or 1
     critic_learning_rate: rules.PositiveFloat = 1e-3  # Adam's step size for the critic
     critic_interval: rules.PositiveFloat = 16.0  # environment steps for each gradient step of the critic
     critic_batch_size: rules.PositiveInt = 256  # transitions in each of those gradient steps
@@ -130,12 +132,10 @@ def layer_init(layer: Any, gain: float = math.sqrt(2)) -> Any:
 class Perceptron(nn.Sequential):
     """Layers in a row. The hidden ones can run in bfloat16, and the last never does, so that close values differ."""
 
-    use_bfloat16 = False
-
-    def forward(self, input: Tensor) -> Tensor:  # [..., inputs] -> [..., outputs]
+    def forward(self, input: Tensor, bfloat16: bool = False) -> Tensor:  # [..., inputs] -> [..., outputs]
         *hidden, last = self
         x = input
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.use_bfloat16):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=bfloat16):
             for layer in hidden:
                 x = layer(x)
         return last(x.to(input.dtype))
@@ -150,6 +150,31 @@ def make_network(inputs: int, widths: tuple[int, ...], outputs: int, output_gain
     return Perceptron(*layers, layer_init(nn.Linear(inputs, outputs), output_gain))
 
 
+class Critic(nn.Module):
+    """Q(s, a), as one network or several see it. They learn alike, and differ only by their first weights."""
+
+    use_bfloat16 = False
+
+    def __init__(self, inputs: int, args: Args) -> None:
+        super().__init__()
+        built = range(args.num_critics or 2)
+        self.networks = nn.ModuleList(make_network(inputs, args.critic_sizes, 1, 1.0) for _ in built)
+        self.count = args.num_critics or 0  # how many are in use; at 0, settle_critics has yet to say
+
+    def in_use(self) -> list[Any]:
+        return list(self.networks)[: self.count or None]
+
+    def forward(self, obs: Tensor, actions: Tensor, exact: bool = False) -> Tensor:  # [..., size] -> [critics, ...]
+        x = torch.cat([obs, actions], dim=-1)
+        return torch.stack([network(x, self.use_bfloat16 and not exact).squeeze(-1) for network in self.in_use()])
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.count)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.count = int(state)
+
+
 class Agent(nn.Module):
     """The policy draws u from a Gaussian, and acts with a = tanh(u). The critic values a state and an action."""
 
@@ -158,7 +183,7 @@ class Agent(nn.Module):
         self.action_size = math.prod(action_space.shape)
         seen = ActorInputs(observation_space, args.critic_only_keys)  # by default, all of the observation
         self.actor = seen.before(make_network(seen.size, args.hidden_sizes, 2 * self.action_size, 0.01))
-        self.critic = make_network(observation_space.shape[0] + self.action_size, args.critic_sizes, 1, 1.0)
+        self.critic = Critic(observation_space.shape[0] + self.action_size, args)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
         if args.principal_axes:
             add_axes(self.critic)
@@ -174,10 +199,6 @@ class Agent(nn.Module):
         """a = tanh(mu(s) + sigma(s) * noise), from -1 to 1."""
         mean, logstd = self.gaussian(obs)
         return torch.tanh(mean + logstd.exp() * (torch.randn_like(mean) if noise is None else noise))
-
-
-def q_value(critic: Callable, obs: Tensor, actions: Tensor) -> Tensor:  # [..., obs_size], [..., action_size] -> [...]
-    return critic(torch.cat([obs, actions], dim=-1)).squeeze(-1)
 
 
 def gaussian_log_prob(actions: Tensor, mean: Tensor, logstd: Tensor) -> Tensor:  # [..., action_size] -> [...]
@@ -302,11 +323,11 @@ class ReplayBuffer:
 
 
 def critic_loss(agent: Agent, batch: Transitions) -> tuple[Tensor, dict[str, Tensor]]:
-    """L = (Q(s, a) - y)^2 / 2, with y = sum_k gamma^k r_k + gamma^n Q_target(s', a') and a' from today's policy."""
+    """L = (Q(s, a) - y)^2 / 2, with y = sum_k gamma^k r_k + gamma^n min Q_target(s', a') and a' from today's policy."""
     with torch.no_grad():
-        next_values = q_value(agent.target_critic, batch.next_obs, agent.act(batch.next_obs))
+        next_values = agent.target_critic(batch.next_obs, agent.act(batch.next_obs)).amin(0)  # the lowest critic's
         targets = batch.returns + batch.discounts * next_values
-    errors = q_value(agent.critic, batch.obs, batch.actions) - targets
+    errors = agent.critic(batch.obs, batch.actions) - targets  # [critics, batch]
     loss = 0.5 * errors.square().mean()
     return loss, {
         "losses/value_loss": loss.detach(),
@@ -335,7 +356,7 @@ def update_critic(
         indices = buffer.draw(args.critic_batch_size)
         batch = buffer.transitions(indices, min(args.return_steps, args.num_steps), args.gamma)
         history.append(step(agent, optimizer, batch, args))
-    return mean_metrics(history)
+    return mean_metrics(history) | {"charts/critics": torch.tensor(agent.critic.count)}
 
 
 def mean_metrics(history: list[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -363,7 +384,7 @@ def estimate_advantages(agent: Agent, obs: Tensor, args: Args) -> Batch:  # [sta
     noise = torch.cat([noise, -noise], dim=1)  # in a mirrored pair, the critic's slope cancels out of the mean
     samples = mean + logstd.exp() * noise
     pieces = zip(obs.expand(-1, args.actions_per_state, -1).split(64), samples.tanh().split(64))  # these fit the cache
-    values = torch.cat([q_value(agent.critic, states, actions) for states, actions in pieces])
+    values = torch.cat([agent.critic(states, actions, exact=True).mean(0) for states, actions in pieces])
     advantages = values - values.mean(1, keepdim=True)
     unit = advantages.std() + 1e-8
     log_probs = gaussian_log_prob(samples, mean, logstd)
@@ -525,8 +546,10 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
                 reward_scaler.update(rollout)
                 metrics: dict[str, Any] = {"charts/buffer_rows": len(buffer.rows), "charts/noise_memory": memory}
                 if (iteration + 1) * args.batch_size >= learning_starts:
+                    settle_critics(agent, buffer)
                     if args.principal_axes and (iteration % AXES_INTERVAL == 0 or not optimizer.state):
-                        find_axes(agent.critic, critic_optimizer, critic_inputs(buffer))
+                        for network in agent.critic.in_use():
+                            find_axes(network, critic_optimizer, critic_inputs(buffer))
                     metrics |= update_critic(agent, critic_optimizer, buffer, step_critic, args)
                     states = states_to_learn_in(rollout, buffer, args)
                     metrics |= update(agent, optimizer, states, step_actor, entropy.coef, args)
@@ -574,18 +597,18 @@ def drifting_noise(action_size: int, memory: float, args: Args) -> Tensor:  # [s
 # The actor has no axes: with them it learned to balance a double pendulum more slowly.
 
 
-def add_axes(network: Perceptron) -> None:
-    for layer in network:
+def add_axes(critic: Critic) -> None:
+    for layer in critic.modules():
         if isinstance(layer, nn.Linear) and layer.in_features <= MAX_AXES:
             layer.axes = nn.Buffer(torch.eye(layer.in_features))
 
 
 @torch.no_grad()
-def step_along_axes(network: Perceptron, optimizer: torch.optim.Optimizer) -> None:
+def step_along_axes(critic: Critic, optimizer: torch.optim.Optimizer) -> None:
     """optimizer.step(), with each layer that has axes turned to them and back."""
-    layers: list[Any] = [layer for layer in network if hasattr(layer, "axes")]
+    layers = [layer for network in critic.in_use() for layer in network if hasattr(layer, "axes")]
     starts = [layer.weight.clone() for layer in layers]
-    dtype = torch.bfloat16 if network.use_bfloat16 else torch.float32
+    dtype = torch.bfloat16 if critic.use_bfloat16 else torch.float32
     for layer in layers:
         layer.weight.grad.copy_(layer.weight.grad.to(dtype) @ layer.axes.to(dtype))
         layer.weight.zero_()  # so that the weights are about to hold just the step
@@ -761,13 +784,24 @@ def settle_args(args: Args, envs: Envs) -> int:
         raise UsageError(f"the entropy can only fall. Raise --start-entropy to {args.final_entropy} or more.")
     draws = (args.batch_size + args.num_replayed) * args.actions_per_state * math.prod(envs.action_space.shape)
     check_fits(16 * draws, "The actor's batch", "Lower --actions-per-state or --replayed-states.")
-    units = envs.observation_space.shape[0] + sum(args.critic_sizes)
+    units = envs.observation_space.shape[0] + (args.num_critics or 2) * sum(args.critic_sizes)
     check_fits(16 * args.critic_batch_size * units, "The critic's batch", "Lower --critic-batch-size.")
     return args.learning_starts
 
 
+def settle_critics(agent: Agent, buffer: ReplayBuffer) -> None:
+    """Once, when learning starts: use both critics if an episode has terminated, and otherwise the first alone.
+
+    A policy seeks out its critic's hopeful errors, and where a fall ends the episode, those cost it everything. The
+    lower of two values has fewer (Fujimoto et al. 2018). Elsewhere one critic takes less time.
+    """
+    if not agent.critic.count:
+        terminates = buffer.rows.take(np.arange(len(buffer.rows)), buffer.IS_TERMINAL).any()
+        agent.critic.count = agent.target_critic.count = 2 if terminates else 1
+
+
 def settle_precision(agent: Agent, device: torch.device, args: Args) -> None:
-    """The actor stays in float32, since PPO's ratios compare probabilities that are nearly equal."""
+    """Ratios and advantages stay in float32: both compare numbers that differ by less than bfloat16's rounding."""
     if args.bfloat16 is None:
         args.bfloat16 = has_fast_bfloat16(device)
     agent.critic.use_bfloat16 = agent.target_critic.use_bfloat16 = args.bfloat16
@@ -791,7 +825,7 @@ def sac_loss(agent: Agent, batch: Batch, mean: Tensor, logstd: Tensor) -> Tensor
     """
     frozen = {name: weights.detach() for name, weights in agent.critic.named_parameters()}
     actions = torch.tanh(mean + logstd.exp() * torch.randn_like(mean))
-    values = q_value(lambda inputs: torch.func.functional_call(agent.critic, frozen, inputs), batch.obs, actions)
+    values = torch.func.functional_call(agent.critic, frozen, (batch.obs, actions))
     return -(values / batch.unit).mean()
 
 

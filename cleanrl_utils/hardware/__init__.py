@@ -61,7 +61,8 @@ def _work(agent: nn.Module, args: RunArgs) -> float:
     if any(isinstance(module, nn.Conv2d) for module in agent.modules()):
         return math.inf  # each weight is used at every pixel
     layers = (module for module in agent.modules() if not isinstance(module, nn.Embedding))  # that only looks up
-    return sum(weights.numel() for layer in layers for weights in layer.parameters(False)) * args.minibatch_size
+    learned = (weights for layer in layers for weights in layer.parameters(False) if weights.requires_grad)
+    return sum(weights.numel() for weights in learned) * args.minibatch_size
 
 
 def _wish_for_a_gpu(agent: nn.Module, args: RunArgs, simulator: str) -> str | None:

@@ -68,7 +68,31 @@ def test_a_later_reward_is_credited_to_the_action_that_earned_it(gamma, best):
 def test_the_value_of_an_endless_reward_is_not_cut_by_a_time_limit():
     task = {"env_id": "Counter-v0", "env_kwargs": {"constant": True}, "max_episode_steps": 2}
     agent = replay.load_policy(run(gamma=0.8, norm_reward=False, **task, **QUICK)).agent
-    assert replay.q_value(agent.critic, torch.zeros(2), torch.zeros(1)).item() == pytest.approx(5, abs=0.2)
+    assert agent.critic(torch.zeros(2), torch.zeros(1)).item() == pytest.approx(5, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "asked", "used"),
+    [("Pendulum-v1", None, 1), ("Patience-v0", None, 2), ("Patience-v0", 1, 1), ("Pendulum-v1", 3, 3)],
+)
+def test_a_second_critic_learns_only_where_episodes_terminate_or_it_is_asked_for(env_id, asked, used):
+    folder = run(env_id=env_id, num_critics=asked)
+    resume(folder, total_timesteps=128)
+    assert {count for _, count in scalars(folder, "charts/critics")} == {used}
+    has_learned = [bool(network[-1].bias) for network in replay.load_policy(folder).agent.critic.networks]
+    assert has_learned == [index < used for index in range(asked or 2)]
+
+
+def test_a_later_termination_does_not_bring_in_a_critic_that_has_learned_nothing(monkeypatch):
+    folder, collect = run(), replay.collect_rollout
+
+    def terminating(*arguments):
+        rollout, obs = collect(*arguments)
+        return rollout._replace(terminated=np.ones_like(rollout.ended), ended=np.ones_like(rollout.ended)), obs
+
+    monkeypatch.setattr(replay, "collect_rollout", terminating)
+    resume(folder, total_timesteps=128)
+    assert scalars(folder, "charts/critics")[-1] == (128, 1)
 
 
 def test_actions_keep_their_shape_and_bounds_and_find_the_best():
@@ -80,7 +104,7 @@ def test_actions_keep_their_shape_and_bounds_and_find_the_best():
 def test_the_actor_never_sees_the_critics_keys_and_act_repeats_the_evaluation():
     folder = run(env_id="own_envs:Aim", critic_only_keys=("secret",), frame_stack=2)
     policy, env, total = replay.load_policy(folder), own_envs.Aim(), 0.0
-    assert (policy.agent.actor[1].in_features, policy.agent.critic[0].in_features) == (6, 11)
+    assert (policy.agent.actor[1].in_features, policy.agent.critic.networks[0][0].in_features) == (6, 11)
     obs, _ = env.reset(seed=episode_seeds(1, 1)[0])
     for _ in range(3):
         obs, reward, *_ = env.step(policy.act({"goal": obs["goal"], "side": obs["side"]}))
@@ -173,12 +197,13 @@ def test_what_cannot_work_is_refused_before_there_is_a_folder(flags, message):
     assert message in refusal(run, **flags) and not Path("runs").exists()
 
 
-def test_each_compiled_step_is_one_graph_with_the_eager_result(monkeypatch, capsys):
+@pytest.mark.parametrize("env_id", ["Pendulum-v1", "Patience-v0"])
+def test_each_compiled_step_is_one_graph_with_the_eager_result(env_id, monkeypatch, capsys):
     """Traced as in a real run, but with no C++ built, which would take a minute."""
     trace = torch.compile
     monkeypatch.setattr(torch, "compile", lambda step, options, **rest: trace(step, backend="eager", **rest))
     torch._dynamo.utils.counters.clear()
-    compiled, eager = (checkpoint_of(run(compile=compile)) for compile in (True, False))
+    compiled, eager = (checkpoint_of(run(env_id=env_id, compile=compile)) for compile in (True, False))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
     output = capsys.readouterr()
     assert output.out.count("Compiling") == 1 and "without --compile" not in output.err

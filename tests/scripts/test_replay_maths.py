@@ -82,17 +82,21 @@ def test_multi_step_targets_stop_at_ends_and_bootstrap_at_time_limits(task, n, b
     assert replay.states_to_learn_in(rollouts[-1], buffer, args).shape == (42, obs.shape[1])
 
 
-def test_the_critic_regresses_on_the_trailing_copy_which_then_follows_it():
-    agent, args = lively_agent(tau=0.25)
-    torch.nn.init.zeros_(agent.target_critic[-1].weight)
-    torch.nn.init.constant_(agent.target_critic[-1].bias, 4.0)
+@pytest.mark.parametrize("values", [[4.0], [4.0, 9.0], [9.0, 4.0]])
+def test_each_critic_regresses_on_the_lowest_trailing_copy_which_then_follows_it(values):
+    agent, args = lively_agent(tau=0.25, num_critics=len(values))
+    for network, value in zip(agent.target_critic.networks, values):
+        torch.nn.init.zeros_(network[-1].weight)
+        torch.nn.init.constant_(network[-1].bias, value)
     obs, actions = torch.randn(2, 3), torch.rand(2, 2)
     batch = replay.Transitions(obs, actions, torch.tensor([1.0, 2.0]), torch.tensor([0.5, 0.0]), torch.randn(2, 3))
-    errors = agent.critic(torch.cat([obs, actions], 1)).detach()[:, 0] - torch.tensor([3.0, 2.0])
+    guesses = [network(torch.cat([obs, actions], 1)).detach()[:, 0] for network in agent.critic.networks]
+    errors = torch.stack(guesses) - torch.tensor([3.0, 2.0])
     metrics = replay.critic_step(agent, torch.optim.SGD(agent.parameters(), lr=1.0), batch, args)
     assert metrics["losses/value_loss"] == pytest.approx(errors.square().mean() / 2)
-    assert agent.critic[-1].bias.item() == pytest.approx(-errors.mean())
-    assert agent.target_critic[-1].bias.item() == pytest.approx(3 - errors.mean() / 4)
+    for network, trailing, own, value in zip(agent.critic.networks, agent.target_critic.networks, errors, values):
+        assert network[-1].bias.item() == pytest.approx(-own.mean() / len(values))
+        assert trailing[-1].bias.item() == pytest.approx(0.75 * value + 0.25 * network[-1].bias.item())
     assert all(weights.grad is None for weights in agent.actor.parameters())
 
 
@@ -117,7 +121,9 @@ def test_advantages_and_the_clipped_loss_match_a_loop_over_squashed_distribution
     batch = replay.estimate_advantages(agent, obs, args)
     actions = batch.samples.tanh()
     with torch.no_grad():
-        values = torch.tensor([[agent.critic(torch.cat([s, a])) for a in row] for s, row in zip(obs, actions)])
+        first, second = agent.critic.networks
+        pairs = [[torch.cat([s, a]) for a in row] for s, row in zip(obs, actions)]
+        values = torch.tensor([[(first(x) + second(x)) / 2 for x in row] for row in pairs])
         old = torch.stack([policy(s).log_prob(row).sum(1) for s, row in zip(obs, actions)])
         torch.testing.assert_close(batch.samples.mean(1), agent.gaussian(obs)[0])  # mirrored
         agent.actor[-1].bias += 0.2
@@ -183,12 +189,19 @@ def entangled_inputs():
     return 8 * torch.linalg.qr(torch.randn(64, 6)).Q * torch.logspace(-2, 0, 6) @ axes.T, axes
 
 
+def critic_of(network):
+    critic = replay.Critic(1, replay.Args(num_critics=1, **SMALL))
+    critic.networks[0] = network
+    return critic
+
+
 def fit(x, y, steps, along_axes, interval=1000):
     network = replay.Perceptron(torch.nn.Linear(6, 2, bias=False))
+    critic = critic_of(network)
     torch.nn.init.zeros_(network[0].weight)
     optimizer = torch.optim.Adam(network.parameters(), lr=0.03)
     if along_axes:
-        replay.add_axes(network)
+        replay.add_axes(critic)
     for step in range(steps):
         if step % interval == 0:  # now and then the axes are put in another order, which must not matter
             if along_axes and step:
@@ -198,7 +211,7 @@ def fit(x, y, steps, along_axes, interval=1000):
             replay.find_axes(network, optimizer, x)
         optimizer.zero_grad()
         (network(x) - y).square().mean().backward()
-        replay.step_along_axes(network, optimizer)
+        replay.step_along_axes(critic, optimizer)
     return network[0].weight.detach()
 
 
@@ -219,23 +232,34 @@ def test_the_axes_find_weights_that_plain_adam_has_not_found_yet():
 
 def test_a_layer_with_too_many_inputs_has_no_axes_and_still_learns():
     network = replay.make_network(replay.MAX_AXES + 1, (4,), 1, 1.0)
-    replay.add_axes(network)
+    critic = critic_of(network)
+    replay.add_axes(critic)
     optimizer, x = torch.optim.Adam(network.parameters()), torch.randn(8, replay.MAX_AXES + 1)
     before = network[0].weight.clone()
     replay.find_axes(network, optimizer, x)
     network(x).sum().backward()
-    replay.step_along_axes(network, optimizer)
+    replay.step_along_axes(critic, optimizer)
     assert not hasattr(network[0], "axes") and network[-1].axes.shape == (4, 4)
     assert (network[0].weight - before).abs().max().item() == pytest.approx(1e-3, rel=1e-3)
 
 
 def test_in_bfloat16_the_critic_still_tells_close_values_apart():
     agent, _ = lively_agent(critic_sizes=(64, 64))
-    torch.nn.init.constant_(agent.critic[-1].bias, 1000.0)  # where bfloat16 counts in fours
+    torch.nn.init.constant_(agent.critic.networks[0][-1].bias, 1000.0)  # where bfloat16 counts in fours
     obs, actions = torch.randn(50, 3), torch.rand(50, 2)
-    exact = replay.q_value(agent.critic, obs, actions)
+    exact = agent.critic(obs, actions)
     replay.settle_precision(agent, torch.device("cpu"), replay.Args(bfloat16=True))
-    assert 0 < (replay.q_value(agent.critic, obs, actions) - exact).abs().max() < 0.03
+    assert 0 < (agent.critic(obs, actions) - exact).abs().max() < 0.03
+
+
+def test_bfloat16_leaves_the_advantages_exact():
+    agent, args = lively_agent()
+    obs, advantages = torch.randn(50, 3), []
+    for args.bfloat16 in (False, True):
+        replay.settle_precision(agent, torch.device("cpu"), args)
+        torch.manual_seed(1)
+        advantages.append(replay.estimate_advantages(agent, obs, args).advantages)
+    assert torch.equal(*advantages)
 
 
 def rewards_only(rewards, ended, terminated):
