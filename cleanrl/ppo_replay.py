@@ -75,12 +75,12 @@ class Args(SimulatorArgs):
 
     # The actor
     hidden_sizes: Network[rules.Widths] = (128, 128)  # layer widths of the actor
-    learning_rate: rules.PositiveFloat = 5e-4  # Adam's step size for the actor
+    learning_rate: rules.PositiveFloat = 1e-3  # Adam's step size for the actor
     replayed_states: rules.NonNegativeFloat = 1.0  # states from the buffer in an update, for each one of the rollout
     actions_per_state: EvenInt = 8  # actions drawn in each state, in mirrored pairs
     num_minibatches: int = 4  # the actor's gradient steps in an epoch
     update_epochs: int = 4  # passes over each update's states
-    clip_coef: rules.PositiveFloat = 0.2  # how far the probability ratio may move from 1
+    clip_coef: rules.PositiveFloat = 0.4  # how far the ratio may move from 1; at 0.2 the actor lags behind the critic
     ent_coef: rules.PositiveFloat = 0.05  # first weight of the entropy bonus
     start_entropy: Entropy | None = None  # wanted of each action at first; by default 0.2, the last with --init-from
     final_entropy: Entropy = -1.5  # and at the end; noise of deviation 0.054 has -1.5, and uniform noise 0.69

@@ -111,7 +111,7 @@ def test_the_entropy_is_that_of_the_squashed_action(mean, std):
 
 
 def test_advantages_and_the_clipped_loss_match_a_loop_over_squashed_distributions():
-    agent, args = lively_agent(actions_per_state=4)
+    agent, args = lively_agent(actions_per_state=4, clip_coef=0.2)
     agent, obs = agent.double(), torch.randn(70, 3).double()
 
     def policy(state):
