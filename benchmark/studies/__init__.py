@@ -48,7 +48,7 @@ SPARSE = [
     f"dm_control/{task}-v0"
     for task in ("finger-spin", "pendulum-swingup", "cartpole-swingup_sparse", "reacher-hard", "ball_in_cup-catch")
 ]
-TUNING = {"ablation", "noise", "novelty", "one-away", "short-episodes", "lambda", "replay-additions"}
+TUNING = {"ablation", "noise", "novelty", "one-away", "short-episodes", "lambda", "replay-additions", "replay-critics"}
 TUNED_ON = [
     *SPARSE,
     *(f"dm_control/{t}-v0" for t in ("hopper-stand", "cartpole-swingup", "cheetah-run", "walker-walk")),

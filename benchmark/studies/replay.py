@@ -37,6 +37,12 @@ STUDIES |= {
             "plain Adam": f"{REPLAY} --no-principal-axes",
         },
     ),
+    "replay-critics": Study(
+        ["InvertedDoublePendulum-v4", "InvertedPendulum-v4"],
+        3,
+        50_000,
+        {"defaults": REPLAY, "one critic": f"{REPLAY} --num-critics 1"},
+    ),
     "replay-mujoco": Study(GYMNASIUM, 3, 1_000_000, {"defaults": REPLAY}),
     "replay-dm-tuning": Study(FOR_TUNING, 1, 1_000_000, {"defaults": REPLAY}),
     "replay-dm-held-out": Study(HELD_OUT, 1, 1_000_000, {"defaults": REPLAY}),
