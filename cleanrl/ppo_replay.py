@@ -825,7 +825,7 @@ def sac_loss(agent: Agent, batch: Batch, mean: Tensor, logstd: Tensor) -> Tensor
     """
     frozen = {name: weights.detach() for name, weights in agent.critic.named_parameters()}
     actions = torch.tanh(mean + logstd.exp() * torch.randn_like(mean))
-    values = torch.func.functional_call(agent.critic, frozen, (batch.obs, actions))
+    values = torch.func.functional_call(agent.critic, frozen, (batch.obs, actions), {"exact": True})
     return -(values / batch.unit).mean()
 
 

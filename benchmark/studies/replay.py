@@ -38,7 +38,7 @@ STUDIES |= {
         },
     ),
     "replay-critics": Study(
-        ["InvertedDoublePendulum-v4", "InvertedPendulum-v4"],
+        ["InvertedDoublePendulum-v4", "InvertedPendulum-v4", "Humanoid-v4"],
         3,
         50_000,
         {"defaults": REPLAY, "one critic": f"{REPLAY} --num-critics 1"},
@@ -64,6 +64,7 @@ STUDIES |= {
         },
     ),
 }
+OWN_STEPS |= {("replay-critics", label, "Humanoid-v4"): 250_000 for label in STUDIES["replay-critics"].arms}
 # Our scripts lower their step sizes and noise over the steps that they are given, so each gets ten minutes' worth.
 OWN_STEPS |= {
     ("replay-race", "ppo_replay.py", "HalfCheetah-v4"): 650_000,

@@ -252,14 +252,17 @@ def test_in_bfloat16_the_critic_still_tells_close_values_apart():
     assert 0 < (agent.critic(obs, actions) - exact).abs().max() < 0.03
 
 
-def test_bfloat16_leaves_the_advantages_exact():
-    agent, args = lively_agent()
-    obs, advantages = torch.randn(50, 3), []
+@pytest.mark.parametrize("gradient", ["ppo", "sac"])
+def test_bfloat16_leaves_what_the_actor_learns_from_exact(gradient):
+    agent, args = lively_agent(actor_gradient=gradient)
+    obs, results = torch.randn(50, 3), []
     for args.bfloat16 in (False, True):
         replay.settle_precision(agent, torch.device("cpu"), args)
         torch.manual_seed(1)
-        advantages.append(replay.estimate_advantages(agent, obs, args).advantages)
-    assert torch.equal(*advantages)
+        batch = replay.estimate_advantages(agent, obs, args)
+        loss, _ = replay.ppo_loss(agent, batch, torch.tensor(0.0), args)
+        results.append([batch.advantages, *torch.autograd.grad(loss, agent.actor[0].weight)])
+    torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
 def rewards_only(rewards, ended, terminated):
