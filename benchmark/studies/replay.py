@@ -67,8 +67,8 @@ STUDIES |= {
 OWN_STEPS |= {("replay-critics", label, "Humanoid-v4"): 250_000 for label in STUDIES["replay-critics"].arms}
 # Our scripts lower their step sizes and noise over the steps that they are given, so each gets ten minutes' worth.
 OWN_STEPS |= {
-    ("replay-race", "ppo_replay.py", "HalfCheetah-v4"): 1_200_000,
-    ("replay-race", "ppo_replay.py", "dm_control/walker-walk-v0"): 850_000,
-    ("replay-race", "main script", "HalfCheetah-v4"): 5_000_000,
-    ("replay-race", "main script", "dm_control/walker-walk-v0"): 2_500_000,
+    ("replay-race", "ppo_replay.py", "HalfCheetah-v4"): 1_150_000,
+    ("replay-race", "ppo_replay.py", "dm_control/walker-walk-v0"): 720_000,
+    ("replay-race", "main script", "HalfCheetah-v4"): 4_600_000,
+    ("replay-race", "main script", "dm_control/walker-walk-v0"): 1_750_000,
 }
