@@ -49,6 +49,11 @@ class History:
     def is_off(self, flag: str) -> bool:
         return flag in self.config and not self.number(flag)
 
+    @property
+    def replays(self) -> bool:
+        """As ppo_replay.py does. Its updates are far longer than PPO's, and it steers its own entropy."""
+        return "replayed_states" in self.config
+
     def advise(self, *options: tuple[str, str], otherwise: str) -> str:
         """Each option is a flag and a sentence. Those whose flag this run's script lacks are left out."""
         return " ".join(sentence for flag, sentence in options if flag in self.config) or otherwise

@@ -114,8 +114,9 @@ def evaluation_below_training(run: History) -> Finding | None:
     if len(lengths) and 0 < run.number("eval_max_steps") < lengths.mean():
         advice = f"Evaluation episodes are cut short. Try --eval-max-steps {lengths.max():.0f}."
     else:
+        flag = "--final-entropy" if run.replays else "--ent-coef"
         advice = (
             "An evaluation takes the likeliest action, so the policy may rely on its noise: check with evaluate "
-            "--no-deterministic. If so, lower --ent-coef, train for longer, or give the policy memory."
+            f"--no-deterministic. If so, lower {flag}, train for longer, or give the policy memory."
         )
     return Finding("evaluation_below_training", evidence, advice)

@@ -17,9 +17,13 @@ def _had_its_chance(run: History) -> bool:
 
 
 def _exploration_advice(run: History) -> str:
+    if run.replays:  # its --ent-coef is only a first value
+        random = "To keep the policy random, try --start-entropy 0.5 --final-entropy 0."
+    else:
+        random = f"To keep the policy random, try --ent-coef {max(0.01, 3 * run.number('ent_coef')):g}."
     return "Check that the task can pay, shape its reward, or start episodes nearer the goal. " + run.advise(
         ("novelty_coef", f"To explore more, try --novelty-coef {max(0.02, 5 * run.number('novelty_coef')):g}."),
-        ("ent_coef", f"To keep the policy random, try --ent-coef {max(0.01, 3 * run.number('ent_coef')):g}."),
+        ("ent_coef", random),
         ("total_timesteps", "A rare reward may need more --total-timesteps."),
         otherwise="Or explore more.",
     )

@@ -6,6 +6,7 @@ from cleanrl_utils.diagnosis.history import RETURN, Finding, History, Series, fi
 from cleanrl_utils.diagnosis.returns import had_learned_by
 
 LARGE_KL = 0.15
+LARGE_REPLAY_KL = 0.6  # sound runs of ppo_replay.py often reach 0.4, and seldom 0.5
 RUINOUS = 10  # times the limit: one such update at the start is enough
 HIGH_RATE = 0.01  # several times any usual step size of Adam, so less evidence is asked for
 SMALL_KL = 1e-4
@@ -20,20 +21,29 @@ def _scaled_rate(run: History, factor: float, low: float, high: float) -> str:
     return f"--learning-rate {np.clip(run.number('learning_rate') * factor, low, high):.1g}"
 
 
+def _usual_kl(run: History) -> str:
+    return "From 0.03 to 0.4 is usual." if run.replays else "About 0.01 is usual."
+
+
+def _kl_limit(run: History) -> float:
+    if run.replays:
+        return LARGE_REPLAY_KL
+    limit = max(LARGE_KL, 3 * run.number("kl_limit"))
+    return limit / 5 if run.number("learning_rate") >= HIGH_RATE else limit
+
+
 def _moved_too_far(run: History) -> str | None:
     """RPO's noise on the mean shows as a large KL divergence whatever the step, so it cannot be judged this way."""
     steps, kl = run.series("losses/approx_kl")
     if not len(kl) or run.number("rpo_alpha"):
         return None
-    limit = max(LARGE_KL, 3 * run.number("kl_limit"))
-    if run.number("learning_rate") >= HIGH_RATE:
-        limit /= 5
+    limit = _kl_limit(run)
     over = (kl > limit).sum()
     if kl[:3].max() < RUINOUS * limit and not (over >= 0.05 * len(kl) and (running_median(kl, 3) > limit).any()):
         return None
     return (
         f"{over} of {len(kl)} updates moved the policy by a KL divergence over {limit:.2g}, and the one at step "
-        f"{steps[kl.argmax()]:,.0f} by {figure(kl.max())}. About 0.01 is usual."
+        f"{steps[kl.argmax()]:,.0f} by {figure(kl.max())}. {_usual_kl(run)}"
     )
 
 
@@ -53,7 +63,8 @@ def steps_too_large(run: History) -> Finding | None:
         return None
     advice = run.advise(
         ("learning_rate", f"Try {_scaled_rate(run, 1 / 3, 0, 1e-3)}."),
-        ("update_epochs", "Fewer --update-epochs, or --target-kl 0.03, also shorten an update."),
+        ("update_epochs", "Fewer --update-epochs also shorten an update."),
+        ("target_kl", "--target-kl 0.03 ends one early."),
         otherwise="Lower the learning rate.",
     )
     advice += " --kl-limit auto brakes the actor's step." * run.is_off("kl_limit")
@@ -66,7 +77,7 @@ def steps_too_small(run: History) -> Finding | None:
         return None
     evidence = (
         f"The steps are too small: over {len(kl)} updates, the policy's KL divergence stayed at {figure(largest)} or "
-        "below. About 0.01 is usual."
+        f"below. {_usual_kl(run)}"
     )
     advice = run.advise(
         ("learning_rate", f"Try {_scaled_rate(run, 10, 3e-4, max(3e-3, run.number('learning_rate')))}."),
@@ -128,7 +139,7 @@ def _randomness(run: History) -> tuple[str, Series]:
 
 def entropy_collapsed(run: History) -> Finding | None:
     name, (steps, values) = _randomness(run)
-    if len(values) < FEWEST_UPDATES or _has_single_steps(run):
+    if len(values) < FEWEST_UPDATES or run.replays or _has_single_steps(run):
         return None
     floor = COLLAPSED * (1.0 if name == "noise" else max(values[0], np.log(2)))
     if run.number("ent_coef") < 0:  # the flag is evidence too
@@ -160,7 +171,7 @@ def entropy_never_fell(run: History) -> Finding | None:
     if not run.ended or len(values) < 2 * FEWEST_UPDATES or run.config.get("init_from") or _always_at_its_best(run):
         return None
     last = np.median(values[-3:])
-    if last < UNFALLEN * values[0] or last < 0.2:
+    if run.replays or last < UNFALLEN * values[0] or last < 0.2:
         return None
     evidence = (
         f"The entropy never fell: the policy's {name} went from {figure(values[0])} to {figure(last)} over "

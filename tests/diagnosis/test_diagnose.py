@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, python, refusal, tiny_run
+from helpers import ROOT, only_run, python, refusal, tiny_run
 
 from benchmark.diagnosis import BROKEN, HEALTHY
 from cleanrl_utils import diagnose
@@ -31,7 +31,11 @@ SOUND = {
     "charts/reward_rms": lambda t: 1,
     "charts/simulator_share": lambda t: 0.25,
 }
+REPLAY = {"replayed_states": 1.0}
 FAULTS = [
+    ("steps_too_large", "--learning-rate 0.0003", {KL: lambda t: 0.8}, REPLAY),
+    ("no_reward", "--final-entropy 0", {"charts/rewarded_steps": lambda t: 0}, REPLAY),
+    ("evaluation_below_training", "lower --final-entropy", {EVALUATION: lambda t: 20}, REPLAY),
     ("steps_too_large", "--learning-rate 0.0003", {KL: lambda t: 0.5 if 0.5 < t < 0.7 else 0.01}, {}),
     ("steps_too_large", "--learning-rate 0.001", {KL: lambda t: 5 if t < 0.03 else 0.01}, {"learning_rate": 0.1}),
     ("steps_too_large", "--learning-rate 0.001", {"charts/kl_brake": lambda t: 0.05}, {"learning_rate": 0.1}),
@@ -63,6 +67,9 @@ LOOKALIKES = {
     "one odd update": ({KL: lambda t: 3 if t == 0.5 else 0.01}, {}),
     "RPO's noise": ({KL: lambda t: 2}, {"rpo_alpha": 0.5}),
     "many actions": ({KL: lambda t: 0.3}, {"kl_limit": 0.3}),
+    "a replayed critic's long steps": ({KL: lambda t: 0.4}, REPLAY),
+    "a steered entropy with a wide Gaussian": ({"charts/policy_std": lambda t: 1 + t}, REPLAY),
+    "a steered entropy with a narrow one": ({"charts/policy_std": lambda t: 0.007}, REPLAY),
     "large rewards, scaled": ({"charts/reward_rms": lambda t: 1e6}, {}),
     "a Gaussian's entropy passes 0": ({"losses/entropy": lambda t: 1.4 - 8 * t}, {}),
     "a solved task": ({"losses/explained_variance": lambda t: -1, "losses/entropy": lambda t: 0.001}, {"noise": 0}),
@@ -140,6 +147,13 @@ def test_a_real_run_warns_on_its_console_and_diagnose_agrees(capsys):
     folder = tiny_run(env_id="Counter-v0", env_kwargs={"pay": 0, "length": 4})
     (finding,) = find(diagnose.read_history(str(folder)))
     assert finding.id == "no_reward" and capsys.readouterr().err.count(finding.evidence) == 1
+
+
+def test_ppo_replay_on_its_defaults_gets_no_warning():
+    flags = ["--env-id", "Pendulum-v1", "--total-timesteps", "6144", "--eval-episodes", "1"]
+    assert "Warning" not in python(str(ROOT / "cleanrl/ppo_replay.py"), *flags).stderr
+    run = diagnose.read_history(str(only_run()))
+    assert running_median(run.values(KL), 3).max() > 0.15, "a limit meant for PPO would have been passed"
 
 
 def test_the_running_median_matches_numpys():
