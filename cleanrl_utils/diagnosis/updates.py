@@ -6,7 +6,7 @@ from cleanrl_utils.diagnosis.history import RETURN, Finding, History, Series, fi
 from cleanrl_utils.diagnosis.returns import had_learned_by
 
 LARGE_KL = 0.15
-LARGE_REPLAY_KL = 0.6  # sound runs of ppo_replay.py often reach 0.4, and seldom 0.5
+LARGE_REPLAY_KL = 1.0  # sound runs of ppo_replay.py can stay near 0.6 for their first updates
 RUINOUS = 10  # times the limit: one such update at the start is enough
 HIGH_RATE = 0.01  # several times any usual step size of Adam, so less evidence is asked for
 SMALL_KL = 1e-4

@@ -33,7 +33,7 @@ SOUND = {
 }
 REPLAY = {"replayed_states": 1.0}
 FAULTS = [
-    ("steps_too_large", "--learning-rate 0.0003", {KL: lambda t: 0.8}, REPLAY),
+    ("steps_too_large", "--learning-rate 0.0003", {KL: lambda t: 1.5}, REPLAY),
     ("no_reward", "--final-entropy 0", {"charts/rewarded_steps": lambda t: 0}, REPLAY),
     ("evaluation_below_training", "lower --final-entropy", {EVALUATION: lambda t: 20}, REPLAY),
     ("steps_too_large", "--learning-rate 0.0003", {KL: lambda t: 0.5 if 0.5 < t < 0.7 else 0.01}, {}),
@@ -67,7 +67,7 @@ LOOKALIKES = {
     "one odd update": ({KL: lambda t: 3 if t == 0.5 else 0.01}, {}),
     "RPO's noise": ({KL: lambda t: 2}, {"rpo_alpha": 0.5}),
     "many actions": ({KL: lambda t: 0.3}, {"kl_limit": 0.3}),
-    "a replayed critic's long steps": ({KL: lambda t: 0.4}, REPLAY),
+    "a replayed critic's long steps": ({KL: lambda t: 0.65}, REPLAY),
     "a steered entropy with a wide Gaussian": ({"charts/policy_std": lambda t: 1 + t}, REPLAY),
     "a steered entropy with a narrow one": ({"charts/policy_std": lambda t: 0.007}, REPLAY),
     "large rewards, scaled": ({"charts/reward_rms": lambda t: 1e6}, {}),
