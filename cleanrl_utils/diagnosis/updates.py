@@ -130,6 +130,8 @@ def _is_below(run: History, flag: str, value: float) -> bool:
 
 def _randomness(run: History) -> tuple[str, Series]:
     """A Gaussian's entropy has no natural zero, so its deviation stands in. Older runs did not log that."""
+    if run.replays:  # it steers its entropy, so there is nothing to judge
+        return "entropy", Series(np.empty(0), np.empty(0))
     if len((deviation := run.series("charts/policy_std")).values):
         return "noise", deviation
     entropy = run.series("losses/entropy")
@@ -139,7 +141,7 @@ def _randomness(run: History) -> tuple[str, Series]:
 
 def entropy_collapsed(run: History) -> Finding | None:
     name, (steps, values) = _randomness(run)
-    if len(values) < FEWEST_UPDATES or run.replays or _has_single_steps(run):
+    if len(values) < FEWEST_UPDATES or _has_single_steps(run):
         return None
     floor = COLLAPSED * (1.0 if name == "noise" else max(values[0], np.log(2)))
     if run.number("ent_coef") < 0:  # the flag is evidence too
@@ -171,7 +173,7 @@ def entropy_never_fell(run: History) -> Finding | None:
     if not run.ended or len(values) < 2 * FEWEST_UPDATES or run.config.get("init_from") or _always_at_its_best(run):
         return None
     last = np.median(values[-3:])
-    if run.replays or last < UNFALLEN * values[0] or last < 0.2:
+    if last < UNFALLEN * values[0] or last < 0.2:
         return None
     evidence = (
         f"The entropy never fell: the policy's {name} went from {figure(values[0])} to {figure(last)} over "
