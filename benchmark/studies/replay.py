@@ -24,6 +24,11 @@ HELD_OUT = dm_control(
 # Studies that are set beside SAC's published scores, each with the main script's study of the same tasks.
 BESIDE_SAC = {"replay-mujoco": "mujoco", "replay-dm-tuning": "dm-suite", "replay-dm-held-out": "dm-suite"}
 BY_THE_CLOCK = {"replay-race"}  # drawn against seconds
+ADDITIONS = {
+    "defaults": REPLAY,
+    "fresh noise": f"{REPLAY} --noise-memory 0",
+    "plain Adam": f"{REPLAY} --no-principal-axes",
+}
 
 STUDIES |= {
     "replay-pendulum": Study(["Pendulum-v1"], 3, 30_000, {"defaults": REPLAY}),
@@ -31,11 +36,10 @@ STUDIES |= {
         ["MountainCarContinuous-v0", "InvertedDoublePendulum-v4", "Pusher-v5", *dm_control("point_mass-easy")],
         3,
         50_000,
-        {
-            "defaults": REPLAY,
-            "fresh noise": f"{REPLAY} --noise-memory 0",
-            "plain Adam": f"{REPLAY} --no-principal-axes",
-        },
+        ADDITIONS,
+    ),
+    "replay-additions-held-out": Study(
+        dm_control("walker-walk quadruped-run finger-spin reacher-hard"), 3, 150_000, ADDITIONS
     ),
     "replay-critics": Study(
         ["InvertedDoublePendulum-v4", "InvertedPendulum-v4", "Humanoid-v4"],
