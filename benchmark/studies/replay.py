@@ -33,7 +33,12 @@ ADDITIONS = {
 STUDIES |= {
     "replay-pendulum": Study(["Pendulum-v1"], 3, 30_000, {"defaults": REPLAY}),
     "replay-additions": Study(
-        ["MountainCarContinuous-v0", "InvertedDoublePendulum-v4", "Pusher-v5", *dm_control("point_mass-easy")],
+        [
+            "MountainCarContinuous-v0",
+            "InvertedDoublePendulum-v4",
+            "Pusher-v5",
+            *dm_control("point_mass-easy hopper-stand"),
+        ],
         3,
         50_000,
         ADDITIONS,
@@ -68,6 +73,7 @@ STUDIES |= {
         },
     ),
 }
+OWN_STEPS |= {("replay-additions", label, "dm_control/hopper-stand-v0"): 200_000 for label in ADDITIONS}
 OWN_STEPS |= {("replay-critics", label, "Humanoid-v4"): 250_000 for label in STUDIES["replay-critics"].arms}
 # Our scripts lower their step sizes and noise over the steps that they are given, so each gets ten minutes' worth.
 OWN_STEPS |= {
