@@ -37,14 +37,14 @@ STUDIES |= {
             "MountainCarContinuous-v0",
             "InvertedDoublePendulum-v4",
             "Pusher-v5",
-            *dm_control("point_mass-easy hopper-stand"),
+            *dm_control("point_mass-easy hopper-stand cartpole-swingup_sparse"),
         ],
         3,
         50_000,
         ADDITIONS,
     ),
     "replay-additions-held-out": Study(
-        dm_control("walker-walk quadruped-run finger-spin reacher-hard"), 3, 150_000, ADDITIONS
+        dm_control("walker-walk quadruped-run finger-spin reacher-hard pendulum-swingup"), 3, 150_000, ADDITIONS
     ),
     "replay-critics": Study(
         ["InvertedDoublePendulum-v4", "InvertedPendulum-v4", "Humanoid-v4"],
@@ -73,7 +73,11 @@ STUDIES |= {
         },
     ),
 }
-OWN_STEPS |= {("replay-additions", label, "dm_control/hopper-stand-v0"): 200_000 for label in ADDITIONS}
+OWN_STEPS |= {
+    ("replay-additions", label, env_id): 200_000
+    for label in ADDITIONS
+    for env_id in dm_control("hopper-stand cartpole-swingup_sparse")
+}
 OWN_STEPS |= {("replay-critics", label, "Humanoid-v4"): 250_000 for label in STUDIES["replay-critics"].arms}
 # Our scripts lower their step sizes and noise over the steps that they are given, so each gets ten minutes' worth.
 OWN_STEPS |= {
