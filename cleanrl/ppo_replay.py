@@ -87,7 +87,7 @@ class Args(SimulatorArgs):
 
     # Our additions
     anneal_lr: Addition[bool] = True  # lower both step sizes linearly to a tenth
-    noise_memory: Addition[rules.Fraction] = 0.0  # highest correlation of a rollout's noise from one step to the next
+    noise_memory: Addition[rules.Fraction] = 0.9  # highest correlation of a rollout's noise from one step to the next
     principal_axes: Addition[Inherited[bool]] = True  # step the critic along the principal axes of its layers' inputs
     max_grad_norm: Addition[rules.Limit] = 1.0  # longer gradients of the actor are scaled down to this norm
     norm_obs: Addition[Inherited[bool]] = True  # standardise observations by their running mean and variance

@@ -46,6 +46,15 @@ STUDIES |= {
     "replay-additions-held-out": Study(
         dm_control("walker-walk quadruped-run finger-spin reacher-hard pendulum-swingup"), 3, 150_000, ADDITIONS
     ),
+    "replay-noise": Study(
+        dm_control(
+            "swimmer-swimmer6 swimmer-swimmer15 quadruped-run hopper-hop finger-turn_easy fish-swim pendulum-swingup "
+            "humanoid-run"
+        ),
+        3,
+        1_000_000,
+        {label: ADDITIONS[label] for label in ("defaults", "fresh noise")},
+    ),
     "replay-critics": Study(
         ["InvertedDoublePendulum-v4", "InvertedPendulum-v4", "Humanoid-v4"],
         3,
