@@ -14,7 +14,6 @@ This file also has:
     - actions squashed by tanh, with noise that depends on the state
     - an entropy bonus whose weight is steered, so that the entropy follows a falling line
     - twin critics where episodes terminate, of which the targets believe the lower
-    - noise that drifts from step to step, so that a push lasts long enough to show its effect
     - the critic's Adam steps taken along the principal axes of each layer's inputs
     - normalised observations, rewards, advantages, gradients and hidden layers
     - staggered first episodes
@@ -87,7 +86,6 @@ class Args(SimulatorArgs):
 
     # Our additions
     anneal_lr: Addition[bool] = True  # lower both step sizes linearly to a tenth
-    noise_memory: Addition[rules.Fraction] = 0.9  # highest correlation of a rollout's noise from one step to the next
     principal_axes: Addition[Inherited[bool]] = True  # step the critic along the principal axes of its layers' inputs
     max_grad_norm: Addition[rules.Limit] = 1.0  # longer gradients of the actor are scaled down to this norm
     norm_obs: Addition[Inherited[bool]] = True  # standardise observations by their running mean and variance
@@ -99,6 +97,7 @@ class Args(SimulatorArgs):
 
     # Variants
     actor_gradient: Variant[Literal["ppo", "sac"]] = "ppo"  # sac follows the critic's slope in the action, unclipped
+    noise_memory: Variant[rules.Fraction] = 0.0  # let the noise drift, with this correlation between steps at most
 
     @property
     def num_replayed(self) -> int:
@@ -535,16 +534,17 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
         with Run(args, __file__, envs, state, make_env, load_policy, callback) as run:
             obs = envs.reset(run.env_seeds)
             start_additions(envs, run, args)
-            memory = 0.0  # of the noise, from step to step
+            memory = 0.0  # of the noise, which is fresh at every step unless --noise-memory lets it drift
             for iteration in run.iterations:
                 remaining = 1 - iteration / args.num_iterations
                 anneal(optimizer, args.learning_rate, remaining, args)
                 anneal(critic_optimizer, args.critic_learning_rate, remaining, args)
                 rollout, obs = collect_rollout(agent, envs, obs, normalizer, memory, args)
-                memory = remaining * noise_memory(rollout, args)
                 buffer.add(rollout)
                 reward_scaler.update(rollout)
-                metrics: dict[str, Any] = {"charts/buffer_rows": len(buffer.rows), "charts/noise_memory": memory}
+                metrics: dict[str, Any] = {"charts/buffer_rows": len(buffer.rows)}
+                if args.noise_memory:  # see "Variants"
+                    memory = metrics["charts/noise_memory"] = remaining * noise_memory(rollout, args)
                 if (iteration + 1) * args.batch_size >= learning_starts:
                     settle_critics(agent, buffer)
                     if args.principal_axes and (iteration % AXES_INTERVAL == 0 or not optimizer.state):
@@ -559,34 +559,8 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
 
 
 # ======================================================================================================================
-# The method ends here. The rest speeds up learning, puts things on one scale, checks flags, and holds the variant.
+# The method ends here. The rest speeds up learning, puts things on one scale, checks flags, and holds the variants.
 # ======================================================================================================================
-
-
-# Additions: noise that drifts
-
-
-def noise_memory(rollout: Rollout, args: Args) -> float:
-    """c^4, so that noise lasts a quarter as long as a state. c is the median entry's correlation with its next value.
-
-    Fresh noise at every step cancels out before a slow body has moved. A quick one answers to each step's own.
-    """
-    now = rollout.obs[~rollout.idle].astype(np.float64)
-    then = rollout.next_obs[~rollout.idle].astype(np.float64)
-    change = np.square(then - now).mean(0)
-    spread = now.var(0) + then.var(0)
-    moves = (change > 0) & (spread > 0)
-    correlation = np.median(1 - change[moves] / spread[moves]) if moves.any() else 0.0
-    return min(max(0.0, float(correlation)) ** 4, args.noise_memory)
-
-
-def drifting_noise(action_size: int, memory: float, args: Args) -> Tensor:  # [steps, envs, action_size]
-    """x_t = rho x_t-1 + sqrt(1 - rho^2) xi_t, which at any one step is the standard normal that the policy expects."""
-    rho = memory * (torch.arange(args.num_envs)[:, None] + 0.5) / args.num_envs  # each environment has its own
-    noise = torch.randn(args.num_steps, args.num_envs, action_size)
-    for t in range(1, args.num_steps):
-        noise[t] = rho * noise[t - 1] + (1 - rho**2).sqrt() * noise[t]
-    return noise
 
 
 # Additions: Adam along principal axes
@@ -816,6 +790,29 @@ def start_additions(envs: Envs, run: Run, args: Args) -> None:
 
 
 # Variants: off by default
+
+
+def noise_memory(rollout: Rollout, args: Args) -> float:
+    """c^4, so that noise lasts a quarter as long as a state. c is the median entry's correlation with its next value.
+
+    Fresh noise at every step cancels out before a slow body has moved. A quick one answers to each step's own.
+    """
+    now = rollout.obs[~rollout.idle].astype(np.float64)
+    then = rollout.next_obs[~rollout.idle].astype(np.float64)
+    change = np.square(then - now).mean(0)
+    spread = now.var(0) + then.var(0)
+    moves = (change > 0) & (spread > 0)
+    correlation = np.median(1 - change[moves] / spread[moves]) if moves.any() else 0.0
+    return min(max(0.0, float(correlation)) ** 4, args.noise_memory)
+
+
+def drifting_noise(action_size: int, memory: float, args: Args) -> Tensor:  # [steps, envs, action_size]
+    """x_t = rho x_t-1 + sqrt(1 - rho^2) xi_t, which at any one step is the standard normal that the policy expects."""
+    rho = memory * (torch.arange(args.num_envs)[:, None] + 0.5) / args.num_envs  # each environment has its own
+    noise = torch.randn(args.num_steps, args.num_envs, action_size)
+    for t in range(1, args.num_steps):
+        noise[t] = rho * noise[t - 1] + (1 - rho**2).sqrt() * noise[t]
+    return noise
 
 
 def sac_loss(agent: Agent, batch: Batch, mean: Tensor, logstd: Tensor) -> Tensor:

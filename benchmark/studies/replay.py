@@ -1,10 +1,10 @@
 """The experiments of docs/replay.md. Importing this file adds them to STUDIES."""
 
-from studies import MAIN, OWN_STEPS, STUDIES, Study
+from studies import MAIN, NOT_ON_DEFAULTS, OWN_STEPS, STUDIES, Study
 
 REPLAY, SAC = "python cleanrl/ppo_replay.py", "python benchmark/sac.py"
 GYMNASIUM = ["HalfCheetah-v4", "Walker2d-v4", "Hopper-v4", "Ant-v4", "Humanoid-v4"]
-TEN_MINUTES = "--max-seconds 600"
+TEN_MINUTES, DRIFTING = "--max-seconds 600", "--noise-memory 0.9"
 
 
 def dm_control(tasks: str) -> list[str]:
@@ -24,11 +24,9 @@ HELD_OUT = dm_control(
 # Studies that are set beside SAC's published scores, each with the main script's study of the same tasks.
 BESIDE_SAC = {"replay-mujoco": "mujoco", "replay-dm-tuning": "dm-suite", "replay-dm-held-out": "dm-suite"}
 BY_THE_CLOCK = {"replay-race"}  # drawn against seconds
-ADDITIONS = {
-    "defaults": REPLAY,
-    "fresh noise": f"{REPLAY} --noise-memory 0",
-    "plain Adam": f"{REPLAY} --no-principal-axes",
-}
+NOISES = {"drifting noise": f"{REPLAY} {DRIFTING}", "fresh noise": REPLAY}
+ADDITIONS = NOISES | {"drifting noise, plain Adam": f"{REPLAY} {DRIFTING} --no-principal-axes"}
+NOT_ON_DEFAULTS |= dict.fromkeys(["replay-critics", "replay-mujoco", "replay-dm-tuning", "replay-gradient"], DRIFTING)
 
 STUDIES |= {
     "replay-pendulum": Study(["Pendulum-v1"], 3, 30_000, {"defaults": REPLAY}),
@@ -51,9 +49,9 @@ STUDIES |= {
             "swimmer-swimmer6 swimmer-swimmer15 quadruped-run hopper-hop finger-turn_easy fish-swim pendulum-swingup "
             "humanoid-run"
         ),
-        3,
+        2,
         1_000_000,
-        {label: ADDITIONS[label] for label in ("defaults", "fresh noise")},
+        NOISES,
     ),
     "replay-critics": Study(
         ["InvertedDoublePendulum-v4", "InvertedPendulum-v4", "Humanoid-v4"],
@@ -75,7 +73,7 @@ STUDIES |= {
         3,
         1_000_000,
         {
-            "ppo_replay.py": f"{REPLAY} {TEN_MINUTES}",
+            "ppo_replay.py": f"{REPLAY} {DRIFTING} {TEN_MINUTES}",
             "main script": f"{MAIN} {TEN_MINUTES}",
             "Stable-Baselines3 SAC": f"{SAC} {TEN_MINUTES}",
             "SBX SAC": f"{SAC} --library sbx {TEN_MINUTES}",

@@ -65,6 +65,16 @@ def test_a_later_reward_is_credited_to_the_action_that_earned_it(gamma, best):
     assert summary_of(run(env_id="Patience-v0", gamma=gamma, return_steps=2, **QUICK))["eval_return"] == best
 
 
+@pytest.mark.parametrize(("flags", "drifts"), [({}, False), ({"noise_memory": 0.9}, True)])
+def test_an_action_follows_the_one_before_only_when_the_noise_is_asked_to_drift(flags, drifts, monkeypatch):
+    rollouts, add = [], replay.ReplayBuffer.add
+    monkeypatch.setattr(replay.ReplayBuffer, "add", lambda *given: (rollouts.append(given[1]), add(*given)))
+    run(num_envs=16, num_steps=32, total_timesteps=4096, learning_starts=4096, **flags)
+    actions = rollouts[1].actions  # the first rollout only measures how slowly the state changes
+    correlation = np.corrcoef(actions[:-1].ravel(), actions[1:].ravel())[0, 1]
+    assert correlation > 0.2 if drifts else abs(correlation) < 0.15
+
+
 def test_the_value_of_an_endless_reward_is_not_cut_by_a_time_limit():
     task = {"env_id": "Counter-v0", "env_kwargs": {"constant": True}, "max_episode_steps": 2}
     agent = replay.load_policy(run(gamma=0.8, norm_reward=False, **task, **QUICK)).agent

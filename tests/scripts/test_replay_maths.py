@@ -172,7 +172,7 @@ def test_the_noises_memory_follows_that_of_the_entries_that_move_in_any_unit(cor
     idle = np.arange(20_000).reshape(5000, 4) % 7 == 0
     obs[idle, :, 1] = 1e9
     rollout = replay.Rollout(obs[..., 0], None, None, obs[..., 1], None, None, idle)
-    assert replay.noise_memory(rollout, replay.Args()) == pytest.approx(expected, abs=0.01)
+    assert replay.noise_memory(rollout, replay.Args(noise_memory=0.9)) == pytest.approx(expected, abs=0.01)
 
 
 @pytest.mark.parametrize(("memory", "expected"), [(0.8, [0.2, 0.6]), (0, [0, 0])])
