@@ -234,7 +234,9 @@ def collect_rollout(
     """Act for `num_steps` steps. Also returns the observations where the next rollout starts."""
     device = agent.scaler.low.device
     steps = []
-    for noise in drifting_noise(agent.action_size, memory, args).to(device):
+    size = agent.action_size
+    noises = drifting_noise(size, memory, args) if memory else torch.randn(args.num_steps, args.num_envs, size)
+    for noise in noises.to(device):
         actions = agent.act(normalizer(obs, learn=True).to(device), noise)
         step = envs.step(agent.scaler(actions).cpu().numpy())
         ended = step.terminated | step.truncated
