@@ -26,7 +26,7 @@ BESIDE_SAC = {"replay-mujoco": "mujoco", "replay-dm-tuning": "dm-suite", "replay
 BY_THE_CLOCK = {"replay-race"}  # drawn against seconds
 NOISES = {"drifting noise": f"{REPLAY} {DRIFTING}", "fresh noise": REPLAY}
 ADDITIONS = NOISES | {"drifting noise, plain Adam": f"{REPLAY} {DRIFTING} --no-principal-axes"}
-NOT_ON_DEFAULTS |= dict.fromkeys(["replay-critics", "replay-mujoco", "replay-dm-tuning", "replay-gradient"], DRIFTING)
+NOT_ON_DEFAULTS |= dict.fromkeys(["replay-critics", "replay-gradient"], DRIFTING)
 
 STUDIES |= {
     "replay-pendulum": Study(["Pendulum-v1"], 3, 30_000, {"defaults": REPLAY}),
