@@ -26,6 +26,7 @@ BESIDE_SAC = {"replay-mujoco": "mujoco", "replay-dm-tuning": "dm-suite", "replay
 BY_THE_CLOCK = {"replay-race"}  # drawn against seconds
 NOISES = {"drifting noise": f"{REPLAY} {DRIFTING}", "fresh noise": REPLAY}
 ADDITIONS = NOISES | {"drifting noise, plain Adam": f"{REPLAY} {DRIFTING} --no-principal-axes"}
+CRITICS = {"defaults": REPLAY, "one critic": f"{REPLAY} --num-critics 1"}
 NOT_ON_DEFAULTS |= dict.fromkeys(["replay-critics", "replay-gradient"], DRIFTING)
 
 STUDIES |= {
@@ -53,12 +54,8 @@ STUDIES |= {
         1_000_000,
         NOISES,
     ),
-    "replay-critics": Study(
-        ["InvertedDoublePendulum-v4", "InvertedPendulum-v4", "Humanoid-v4"],
-        3,
-        50_000,
-        {"defaults": REPLAY, "one critic": f"{REPLAY} --num-critics 1"},
-    ),
+    "replay-critics": Study(["InvertedDoublePendulum-v4", "InvertedPendulum-v4", "Humanoid-v4"], 3, 50_000, CRITICS),
+    "replay-critics-held-out": Study(["BipedalWalker-v3", "LunarLanderContinuous-v3"], 3, 200_000, CRITICS),
     "replay-mujoco": Study(GYMNASIUM, 3, 1_000_000, {"defaults": REPLAY}),
     "replay-dm-tuning": Study(FOR_TUNING, 1, 1_000_000, {"defaults": REPLAY}),
     "replay-dm-held-out": Study(HELD_OUT, 1, 1_000_000, {"defaults": REPLAY}),
@@ -85,7 +82,7 @@ OWN_STEPS |= {
     for label in ADDITIONS
     for env_id in dm_control("hopper-stand cartpole-swingup_sparse")
 }
-OWN_STEPS |= {("replay-critics", label, "Humanoid-v4"): 250_000 for label in STUDIES["replay-critics"].arms}
+OWN_STEPS |= {("replay-critics", label, "Humanoid-v4"): 250_000 for label in CRITICS}
 # Our scripts lower their step sizes and noise over the steps that they are given, so each gets ten minutes' worth.
 OWN_STEPS |= {
     ("replay-race", "ppo_replay.py", "HalfCheetah-v4"): 1_150_000,
