@@ -27,7 +27,7 @@ BY_THE_CLOCK = {"replay-race"}  # drawn against seconds
 NOISES = {"drifting noise": f"{REPLAY} {DRIFTING}", "fresh noise": REPLAY}
 ADDITIONS = NOISES | {"drifting noise, plain Adam": f"{REPLAY} {DRIFTING} --no-principal-axes"}
 CRITICS = {"defaults": REPLAY, "one critic": f"{REPLAY} --num-critics 1"}
-NOT_ON_DEFAULTS |= dict.fromkeys(["replay-critics", "replay-gradient"], DRIFTING)
+NOT_ON_DEFAULTS["replay-critics"] = DRIFTING
 
 STUDIES |= {
     "replay-pendulum": Study(["Pendulum-v1"], 3, 30_000, {"defaults": REPLAY}),
@@ -70,7 +70,7 @@ STUDIES |= {
         3,
         1_000_000,
         {
-            "ppo_replay.py": f"{REPLAY} {DRIFTING} {TEN_MINUTES}",
+            "ppo_replay.py": f"{REPLAY} {TEN_MINUTES}",
             "main script": f"{MAIN} {TEN_MINUTES}",
             "Stable-Baselines3 SAC": f"{SAC} {TEN_MINUTES}",
             "SBX SAC": f"{SAC} --library sbx {TEN_MINUTES}",
