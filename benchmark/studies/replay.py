@@ -85,8 +85,8 @@ OWN_STEPS |= {
 OWN_STEPS |= {("replay-critics", label, "Humanoid-v4"): 250_000 for label in CRITICS}
 # Our scripts lower their step sizes and noise over the steps that they are given, so each gets ten minutes' worth.
 OWN_STEPS |= {
-    ("replay-race", "ppo_replay.py", "HalfCheetah-v4"): 1_500_000,
-    ("replay-race", "ppo_replay.py", "dm_control/walker-walk-v0"): 1_250_000,
-    ("replay-race", "main script", "HalfCheetah-v4"): 8_600_000,
-    ("replay-race", "main script", "dm_control/walker-walk-v0"): 3_300_000,
+    ("replay-race", "ppo_replay.py", "HalfCheetah-v4"): 1_150_000,
+    ("replay-race", "ppo_replay.py", "dm_control/walker-walk-v0"): 820_000,
+    ("replay-race", "main script", "HalfCheetah-v4"): 5_400_000,
+    ("replay-race", "main script", "dm_control/walker-walk-v0"): 1_950_000,
 }

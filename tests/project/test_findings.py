@@ -77,7 +77,7 @@ def test_the_race_gives_each_of_our_scripts_its_own_steps(findings, tmp_path):
     from studies import OWN_STEPS, STUDIES, runner
 
     assert all(label in STUDIES[name].arms and env in STUDIES[name].env_ids for name, label, env in OWN_STEPS)
-    for label, steps in (("main script", "8600000"), ("SBX SAC", "1000000")):
+    for label, steps in (("main script", "5400000"), ("SBX SAC", "1000000")):
         command = runner.job_of("replay-race", label, "HalfCheetah-v4", 1, tmp_path).command
         assert command[command.index("--total-timesteps") + 1] == steps
 
