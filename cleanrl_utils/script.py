@@ -31,7 +31,6 @@ from cleanrl_utils.hardware import (
     has_fast_bfloat16,
     place,
     ranks,
-    set_up_torch,
     torch_as_found,
 )
 from cleanrl_utils.hardware.compiling import CompiledStep, compiled_together, repays_compiling
@@ -40,9 +39,9 @@ from cleanrl_utils.policy.structured import StructuredPolicy
 from cleanrl_utils.run import Run, Summary
 from cleanrl_utils.run.joining import joined
 from cleanrl_utils.run.stopping import Callback
+from cleanrl_utils.spaces.nesting import is_named
+from cleanrl_utils.spaces.packed import MASK, Field, Packed, action_entries, choices_of, join
 from cleanrl_utils.store.checkpoint import Checkpoint, load_checkpoint, stored_args, stored_spaces
-from cleanrl_utils.store.nesting import is_named
-from cleanrl_utils.store.packed import MASK, Field, Packed, action_entries, choices_of, join
 from cleanrl_utils.store.resolve import given_flags, parse_args, resolve_args
 from cleanrl_utils.store.rows import StoredRows
 

@@ -1,5 +1,3 @@
-import functools
-import importlib.util
 import json
 import os
 import subprocess
@@ -19,20 +17,11 @@ from cleanrl_utils.hardware.opengl import _works
 
 ROOT = Path(__file__).resolve().parent.parent
 MAIN = ROOT / "cleanrl" / "ppo_continuous_action.py"
-RELEASE = ROOT / "tests" / "data" / "e97fd0d"
+DATA = ROOT / "tests" / "data"
 SCRIPTS = {module.__name__.split(".")[1]: module for module in (ppo, continuous, ppo_atari, ppo_qrnn)}
 ENV_IDS = {ppo: "CartPole-v1", continuous: "Pendulum-v1", ppo_atari: "ALE/Pong-v5", ppo_qrnn: "PendulumNoVel-v1"}
 TINY = {"num_envs": 2, "num_steps": 16, "num_minibatches": 2, "update_epochs": 2, "total_timesteps": 96}
 TINY |= {"eval_episodes": 1, "eval_max_steps": 10, "num_threads": 1, "cuda": False}
-
-
-@functools.cache
-def released_copy(name):
-    """A script as it was released, imported as a user's copy of it would be."""
-    spec = importlib.util.spec_from_file_location(f"released_{name}", RELEASE / "scripts" / f"{name}.py")
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def tiny_args(script=continuous, **changes):

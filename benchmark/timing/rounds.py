@@ -235,10 +235,10 @@ def gpu_name() -> str:
     """A figure is never to be taken for a GPU's when a contender has fallen back to the CPU."""
     import torch
 
-    from cleanrl_utils.config.run_args import RunArgs
+    from cleanrl_utils.config.run_args import ScriptArgs
     from cleanrl_utils.hardware import choose_device
 
-    if choose_device(RunArgs()).type != "cuda":
+    if choose_device(ScriptArgs()).type != "cuda":
         raise UsageError(f"torch {torch.__version__} finds no CUDA GPU that it can use. Install a CUDA build of it.")
     return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {available_cores()} CPU cores"
 

@@ -14,7 +14,7 @@ from cleanrl_utils.base.errors import exit_on_error, import_extra
 from cleanrl_utils.base.files import write_json
 from cleanrl_utils.config.flags import parse_flags
 from cleanrl_utils.config.rules import PositiveInt
-from cleanrl_utils.config.run_args import RunArgs
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.policy.evaluation import evaluate_policy
 from cleanrl_utils.store.run_folder import create_folder
 
@@ -35,7 +35,9 @@ class Args:
 
 def train(args: Args) -> None:
     model = import_extra(args.library, "peers").SAC("MlpPolicy", make_env(args.env_id), seed=args.seed, device="cpu")
-    folder = create_folder(RunArgs(env_id=args.env_id, exp_name=args.exp_name, seed=args.seed, runs_dir=args.runs_dir))
+    folder = create_folder(
+        ScriptArgs(env_id=args.env_id, exp_name=args.exp_name, seed=args.seed, runs_dir=args.runs_dir)
+    )
     write_json(folder / "config.json", asdict(args))
     began = time.monotonic()
 

@@ -46,7 +46,7 @@ def set_random_states(states: dict[str, Any]) -> None:
     torch.set_rng_state(states["torch"])
     for index, state in enumerate(states["cuda"][: torch.cuda.device_count()]):
         torch.cuda.set_rng_state(state, index)
-    for state in states.get("mps", [])[: torch.mps.device_count()]:
+    for state in states["mps"][: torch.mps.device_count()]:
         torch.mps.set_rng_state(state)
 
 

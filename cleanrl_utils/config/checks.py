@@ -8,12 +8,9 @@ import gymnasium as gym
 import psutil
 
 from cleanrl_utils.base.errors import UsageError
-from cleanrl_utils.config.flag_rules import RANGES, rules_of_kind
 from cleanrl_utils.config.flags import flag
-from cleanrl_utils.config.rules import Check, Layers, Range
-from cleanrl_utils.config.run_args import RunArgs, render_mode
-
-__all__ = ["RANGES", "check_args", "check_fits", "check_memory", "memory_limit"]
+from cleanrl_utils.config.rules import Check, Layers, Range, rules_of_kind
+from cleanrl_utils.config.run_args import ScriptArgs
 
 
 def check_ranges(args: object) -> None:
@@ -24,11 +21,11 @@ def check_ranges(args: object) -> None:
                 raise UsageError(f"{flag(name)} must be {rule.expected}, not {item}.")
 
 
-def check_args(args: RunArgs) -> None:
+def check_args(args: ScriptArgs) -> None:
     check_ranges(args)
     if not args.exp_name or len(args.exp_name.encode()) > 120 or not args.exp_name.isprintable():
         raise UsageError("--exp-name becomes part of a folder's name: give 1 to 120 bytes of printable text.")
-    if render_mode(args) or "render_mode" in args.env_kwargs:
+    if args.render_mode or "render_mode" in args.env_kwargs:
         raise UsageError("a run sets render_mode itself, so leave it out. To see the policy, use --capture-video.")
     _check_batches(args)
     for name, rule in rules_of_kind(type(args), Check):
@@ -36,7 +33,7 @@ def check_args(args: RunArgs) -> None:
             raise UsageError(f"{flag(name)} {problem}.")
 
 
-def _check_batches(args: RunArgs) -> None:
+def _check_batches(args: ScriptArgs) -> None:
     batch = f"--num-envs {args.num_envs} x --num-steps {args.num_steps} = {args.batch_size:,} steps"
     if args.total_timesteps < args.batch_size:
         raise UsageError(
@@ -72,7 +69,7 @@ def check_fits(size: float, what: str, fix: str) -> None:
         )
 
 
-def check_memory(args: RunArgs, observation_space: gym.Space) -> None:
+def check_memory(args: ScriptArgs, observation_space: gym.Space) -> None:
     """Refuse a rollout buffer or a network that cannot fit. The estimates are on the low side."""
     inputs = math.prod(observation_space.shape or ())
     layers = [(name, rule) for name, rule in rules_of_kind(type(args), Layers) if getattr(args, name) is not None]

@@ -9,8 +9,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any, Literal, get_args, get_origin
 
-from cleanrl_utils.config.flag_rules import flag_rules
-from cleanrl_utils.config.rules import LEARNING, Group
+from cleanrl_utils.config.rules import LEARNING, Group, flag_rules
 from cleanrl_utils.config.values import NAMED_OPTIONS, alternatives, takes_many
 
 

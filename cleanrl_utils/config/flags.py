@@ -8,11 +8,8 @@ from typing import Any, NoReturn, TypeVar, get_args, get_type_hints
 
 from cleanrl_utils.base.errors import UsageError, did_you_mean
 from cleanrl_utils.config import descriptions
-from cleanrl_utils.config.flag_rules import flags_with
-from cleanrl_utils.config.rules import AUTO, markers
-from cleanrl_utils.config.values import BOOLEANS, KINDS, alternatives, convert_value, takes_many
-
-__all__ = ["BOOLEANS", "KINDS", "convert", "field_types", "flag", "parse_flags", "read_flags"]
+from cleanrl_utils.config.rules import AUTO, flags_with, markers
+from cleanrl_utils.config.values import BOOLEANS, alternatives, convert_value, takes_many
 
 T = TypeVar("T")
 VALUE = "\0"  # goes before each value, or argparse would take -1e-3 and -inf for flags

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
+R = TypeVar("R", bound="Rule")
 
 
 class Rule:
@@ -135,7 +136,7 @@ def markers(hint: Any) -> Iterator[Any]:
 
 
 @functools.cache
-def declared_rules(cls: type) -> dict[str, list[Rule]]:
+def flag_rules(cls: type) -> dict[str, list[Rule]]:
     """Each field's rules. A subclass that gives a flag a new default keeps the rules that it had."""
     rules: dict[str, list[Rule]] = {field.name: [] for field in dataclasses.fields(cls)}
     for parent in filter(dataclasses.is_dataclass, cls.__mro__):
@@ -143,3 +144,11 @@ def declared_rules(cls: type) -> dict[str, list[Rule]]:
             if name in rules:
                 rules[name] += [rule for rule in markers(hint) if isinstance(rule, Rule) and rule not in rules[name]]
     return rules
+
+
+def flags_with(cls: type, trait: Rule) -> set[str]:
+    return {name for name, found in flag_rules(cls).items() if trait in found}
+
+
+def rules_of_kind(cls: type, kind: type[R]) -> list[tuple[str, R]]:
+    return [(name, rule) for name, found in flag_rules(cls).items() for rule in found if isinstance(rule, kind)]

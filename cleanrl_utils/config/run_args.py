@@ -11,7 +11,6 @@ from cleanrl_utils.config.rules import (
     RECORD,
     RUN,
     TASK,
-    Before,
     FiniteFloat,
     Fraction,
     Hardware,
@@ -46,17 +45,27 @@ class _RemembersWhatWasPassed:
 
 
 @dataclass(kw_only=True)
-class RunArgs(_RemembersWhatWasPassed):
+class ScriptArgs(_RemembersWhatWasPassed):
+    """What every script's `Args` builds on."""
+
     exp_name: Annotated[str, RUN] = ""  # name of the experiment
     seed: Annotated[int, RUN, rules.SEED] = 1  # seed of the weights, the actions and the environments
     config: Control[str | None] = None  # YAML, TOML or JSON file of flags; the command line overrides it
     resume: Control[str | None] = None  # run folder to go on with; needs no other flag
+    init_from: Annotated[str | None, RUN] = None  # start from this run's policy, critic and normalisers
+    target_return: Control[FiniteFloat | None] = None  # finish once the training return reaches this
+    max_seconds: Control[PositiveFloat | None] = None  # finish after this much training time
     runs_dir: Control[str] = "runs"  # folder that holds the run folders
     tags: Control[tuple[str, ...]] = ()  # labels to find the run by; WANDB_TAGS adds more
 
     env_id: str = ""  # the environment
     env_kwargs: Task[dict[str, Any]] = field(default_factory=dict)  # JSON object passed to the environment
     max_episode_steps: Task[PositiveInt | None] = None  # time limit, in place of the environment's own
+    wrappers: Task[dict[str, dict]] = field(default_factory=dict)  # dotted names, or JSON {"dotted.Name": {kwargs}}
+    frame_stack: Annotated[PositiveInt | None, TASK, INHERITED] = None  # observations seen at once; 1, or 4 on Atari
+    critic_only_keys: Annotated[tuple[str, ...], TASK, INHERITED] = ()  # entries of a Dict that the actor never sees
+    vector_env: Task[bool | None] = None  # use a vector_entry_point; auto: if not Gymnasium's
+
     total_timesteps: PositiveInt = 0  # environment steps to train for
     num_envs: PositiveInt = 1  # environments stepped side by side
     num_steps: PositiveInt = 1  # steps of each environment in a rollout
@@ -76,6 +85,7 @@ class RunArgs(_RemembersWhatWasPassed):
     upload_model: Saving[bool] = False  # publish the last checkpoint on the Hugging Face Hub
     hf_entity: Saving[str] = ""  # Hugging Face user or organisation; by default the one logged in
 
+    log_info: Watching[tuple[str, ...]] = ()  # keys of the environment's info, each logged as a rollout's mean
     track: Watching[bool] = False  # log to Weights & Biases as well
     wandb_project_name: Watching[str] = "cleanRL"  # W&B project
     wandb_entity: Watching[str | None] = None  # W&B team
@@ -85,6 +95,10 @@ class RunArgs(_RemembersWhatWasPassed):
     video_size: Watching[Annotated[int, rules.FRAME_SIZE]] = 256  # longest side of a frame, in pixels
     video_stride: Watching[PositiveInt | None] = None  # steps between frames; by default about 15 frames a second
     video_max_frames: Watching[PositiveInt] = 120  # cap on the frames in a clip
+
+    # each flag that was left on auto, and what it became
+    automatic: Annotated[dict[str, Any], RECORD, FREE] = field(default_factory=dict, compare=False, repr=False)
+    render_mode: Annotated[str | None, RECORD, FREE] = None  # rgb_array for the environment that a video is drawn from
 
     @property
     def batch_size(self) -> int:
@@ -100,30 +114,11 @@ class RunArgs(_RemembersWhatWasPassed):
 
 
 @dataclass(kw_only=True)
-class ScriptArgs(RunArgs):
-    """What every script's `Args` builds on. It is apart from RunArgs, where older copies may use these names."""
-
-    wrappers: Task[dict[str, dict]] = field(default_factory=dict)  # dotted names, or JSON {"dotted.Name": {kwargs}}
-    frame_stack: Annotated[PositiveInt | None, TASK, INHERITED] = None  # observations seen at once; 1, or 4 on Atari
-    critic_only_keys: Annotated[tuple[str, ...], TASK, INHERITED] = ()  # entries of a Dict that the actor never sees
-    vector_env: Annotated[bool | None, TASK, Before(False)] = None  # use a vector_entry_point; auto: if not Gymnasium's
-    log_info: Watching[tuple[str, ...]] = ()  # keys of the environment's info, each logged as a rollout's mean
-
-    init_from: Annotated[str | None, RUN] = None  # start from this run's policy, critic and normalisers
-    target_return: Control[FiniteFloat | None] = None  # finish once the training return reaches this
-    max_seconds: Control[PositiveFloat | None] = None  # finish after this much training time
-
-    # each flag that was left on auto, and what it became
-    automatic: Annotated[dict[str, Any], RECORD, FREE] = field(default_factory=dict, compare=False, repr=False)
-    render_mode: Annotated[str | None, RECORD, FREE] = None  # rgb_array for the environment that a video is drawn from
-
-
-@dataclass(kw_only=True)
 class SimulatorArgs(ScriptArgs):
     """For a script that can use the batched simulators."""
 
     env_backend: Task[Literal["gymnasium", "envpool", "playground"]] = "gymnasium"  # the simulator that steps the task
-    match_gymnasium: Annotated[bool, TASK, INHERITED, Before(False)] = True  # EnvPool: observe what Gymnasium does
+    match_gymnasium: Annotated[bool, TASK, INHERITED] = True  # EnvPool: observe what Gymnasium does
     batch_mode: Hardware[Literal["vmap", "parallel"]] = "vmap"  # Playground: one jitted batch, or one for each worker
     playground_assets: Annotated[str | None, TASK, FREE] = None  # Playground: a Menagerie folder, for its download
 
@@ -137,27 +132,7 @@ class PixelArgs(ScriptArgs):
     bfloat16: Hardware[bool | None] = None  # run the convolutions in bfloat16; by default on a CPU that is fast at it
 
 
-def script_args(args: RunArgs) -> ScriptArgs:
-    """`args`, or for a copy of a script from before these flags, their defaults."""
-    return args if isinstance(args, ScriptArgs) else ScriptArgs(vector_env=False)
-
-
-def for_rendering(args: Any) -> Any:
-    """The flags of an environment that can draw itself. An older copy's `make_env` may look in `env_kwargs`."""
-    if isinstance(args, ScriptArgs):
-        return dataclasses.replace(args, render_mode="rgb_array")
-    return dataclasses.replace(args, env_kwargs=args.env_kwargs | {"render_mode": "rgb_array"})
-
-
-def render_mode(args: RunArgs) -> str | None:
-    return script_args(args).render_mode or args.env_kwargs.get("render_mode")
-
-
-def task_kwargs(args: RunArgs) -> dict[str, Any]:
-    return {name: value for name, value in args.env_kwargs.items() if name != "render_mode"}
-
-
 # The keys of a stored config that a comparison ignores. It has no script to ask, so `compile` is added by name.
 BOOKKEEPING = {"compile"} | {
-    name for cls in (SimulatorArgs, PixelArgs) for name, found in rules.declared_rules(cls).items() if FREE in found
+    name for cls in (SimulatorArgs, PixelArgs) for name, found in rules.flag_rules(cls).items() if FREE in found
 }

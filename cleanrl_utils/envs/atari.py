@@ -9,7 +9,7 @@ import numpy as np
 
 from cleanrl_utils.base.errors import UsageError
 from cleanrl_utils.config.checks import check_memory
-from cleanrl_utils.config.run_args import RunArgs, render_mode, script_args, task_kwargs
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.registry import find_spec, is_atari
 from cleanrl_utils.envs.vector import Envs, SingleEnv, Step
 from cleanrl_utils.hardware import thread_count
@@ -18,7 +18,7 @@ GAME_OPTIONS = ("full_action_space", "max_num_frames_per_episode")
 SERVE_AGAIN_STEPS = 128
 
 
-def stickiness(args: RunArgs) -> float:
+def stickiness(args: ScriptArgs) -> float:
     """The chance that the emulator repeats the last action: the flag if it is set, or else the id's own."""
     if not is_atari(args.env_id):
         raise UsageError(
@@ -35,14 +35,14 @@ class AtariEnvs(Envs):
     ale-py's own reward clipping hides the score, and its `episodic_life` restarts the game, so both stay off.
     """
 
-    def __init__(self, args: RunArgs, num_envs: int, **preprocessing: Any) -> None:
+    def __init__(self, args: ScriptArgs, num_envs: int, **preprocessing: Any) -> None:
         sticky = stickiness(args)
         from ale_py import ALEInterface, AtariVectorEnv, LoggerMode
 
         ALEInterface.setLoggerMode(LoggerMode.Error)
-        if unknown := task_kwargs(args).keys() - GAME_OPTIONS:
+        if unknown := args.env_kwargs.keys() - GAME_OPTIONS:
             raise UsageError(f"--env-kwargs for Atari may set {' and '.join(GAME_OPTIONS)}, not {', '.join(unknown)}.")
-        if script_args(args).wrappers or script_args(args).critic_only_keys:
+        if args.wrappers or args.critic_only_keys:
             raise UsageError("Atari games are stepped natively, so --wrappers and --critic-only-keys cannot apply.")
         game = find_spec(args.env_id).kwargs | args.env_kwargs
         options: dict[str, Any] = {name: game[name] for name in GAME_OPTIONS} | {
@@ -57,7 +57,7 @@ class AtariEnvs(Envs):
         frames = tuple(preprocessing[name] for name in ("stack_num", "img_height", "img_width"))
         check_memory(args, gym.spaces.Box(0, 255, frames, np.uint8))
         self._games = [AtariVectorEnv(game["game"], num_envs, **options, **preprocessing)]
-        if render_mode(args):
+        if args.render_mode:
             # The native environment cannot render. A twin with the same seed and actions plays the game in colour.
             screen: dict[str, Any] = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
             self._games.append(AtariVectorEnv(game["game"], num_envs, **options, **preprocessing | screen))

@@ -16,7 +16,7 @@ from cleanrl_utils.base.errors import UsageError, warn
 from cleanrl_utils.base.progress import say
 from cleanrl_utils.base.seeding import own_random_streams
 from cleanrl_utils.config.checks import check_fits, check_memory
-from cleanrl_utils.config.run_args import RunArgs, ScriptArgs, script_args
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.encoding import before_encoding
 from cleanrl_utils.envs.gym_envs import GymEnvs
 from cleanrl_utils.envs.inspection import STRUCTURED, first_reset, mention_what_is_ignored, time_limit, unusable_entries
@@ -26,11 +26,11 @@ from cleanrl_utils.envs.vector import Envs, SingleEnv
 from cleanrl_utils.envs.vector_envs import OneOfVector, VectorEnvs
 from cleanrl_utils.hardware import thread_count
 from cleanrl_utils.hardware.opengl import load_triton_first
-from cleanrl_utils.store.packed import Packed
-from cleanrl_utils.store.spaces import visible_columns
+from cleanrl_utils.spaces.encoded import visible_columns
+from cleanrl_utils.spaces.packed import Packed
 
 
-def _backend(args: RunArgs) -> Any:
+def _backend(args: ScriptArgs) -> Any:
     """The adapter module of a batched simulator, or None for Gymnasium."""
     name = getattr(args, "env_backend", "gymnasium")
     if name == "envpool":
@@ -44,14 +44,14 @@ def _backend(args: RunArgs) -> Any:
     return None
 
 
-def load_env(args: RunArgs, actions: tuple[type[gym.Space], ...], flattens: bool = True) -> gym.Env:
+def load_env(args: ScriptArgs, actions: tuple[type[gym.Space], ...], flattens: bool = True) -> gym.Env:
     """The environment, with --wrappers. `actions` are the kinds of action space that the script can handle.
 
     A script that `flattens` the observation cannot have an entry in it that is no number.
     """
     load_triton_first()
     if backend := _backend(args):
-        if script_args(args).wrappers:
+        if args.wrappers:
             raise UsageError("--wrappers works only with --env-backend gymnasium.")
         env = backend.make_single(args)
     elif is_atari(args.env_id) and args.env_kwargs.get("obs_type") != "ram":
@@ -91,7 +91,7 @@ def _observation_problem(space: gym.Space) -> str | None:
     return f"the observation's entry {names} is no number of a fixed size. {fix}"
 
 
-def make_batch(make_env: Callable[[Any], gym.Env], args: RunArgs) -> Envs:
+def make_batch(make_env: Callable[[Any], gym.Env], args: ScriptArgs) -> Envs:
     """`args.num_envs` of the script's environments."""
     with ExitStack() as on_error:
         first = make_env(args)
@@ -105,10 +105,10 @@ def make_batch(make_env: Callable[[Any], gym.Env], args: RunArgs) -> Envs:
     return GymEnvs(first, lambda: make_env(args), args.num_envs, _process_count(first, args))
 
 
-def _inspect(env: gym.Env, args: RunArgs) -> None:
+def _inspect(env: gym.Env, args: ScriptArgs) -> None:
     check_memory(args, env.observation_space)
     if isinstance(env.observation_space, gym.spaces.Box):
-        visible_columns(env.observation_space, script_args(args).critic_only_keys)
+        visible_columns(env.observation_space, args.critic_only_keys)
     if isinstance(env.observation_space, Packed):  # what counts as an image goes by the shape, so show the outcome
         say(f"The observation is read as {env.observation_space}")
     if not _backend(args):
@@ -119,9 +119,9 @@ def _inspect(env: gym.Env, args: RunArgs) -> None:
         warn(f"{args.env_id} declares no time limit. If its episodes can go on for ever, give --max-episode-steps.")
 
 
-def _make_batched(first: gym.Env, args: RunArgs, close_first: Callable[[], None]) -> Envs:
+def _make_batched(first: gym.Env, args: ScriptArgs, close_first: Callable[[], None]) -> Envs:
     """A simulator that steps all environments at once. `first` is a batch of one of it."""
-    single = before_encoding(first) if isinstance(args, ScriptArgs) else first
+    single = before_encoding(first)
     if not isinstance(single, SingleEnv | OneOfVector):
         fix = "Use --env-backend gymnasium" if _backend(args) else "Give a vector wrapper to --wrappers"
         raise UsageError(f"a wrapper added in make_env would not reach a batched simulator's training. {fix}.")
@@ -130,15 +130,13 @@ def _make_batched(first: gym.Env, args: RunArgs, close_first: Callable[[], None]
         envs = _backend(args).make_batch(args)
     elif isinstance(first, Pack):
         envs = PackedVectorEnvs(single.make_more(args.num_envs), first, args.max_episode_steps)
-    elif isinstance(args, ScriptArgs):
-        envs = VectorEnvs(single.make_more(args.num_envs), first.observation_space, args.max_episode_steps)
     else:
-        raise UsageError("this copy of a script is from before a VectorEnv could be used. Copy the script again.")
-    envs.stack_frames(script_args(args).frame_stack or 1)
+        envs = VectorEnvs(single.make_more(args.num_envs), first.observation_space, args.max_episode_steps)
+    envs.stack_frames(args.frame_stack or 1)
     return envs
 
 
-def _check_environments_fit(make_env: Callable[[Any], gym.Env], args: RunArgs) -> None:
+def _check_environments_fit(make_env: Callable[[Any], gym.Env], args: ScriptArgs) -> None:
     before = psutil.Process().memory_info().rss
     sample = [make_env(args) for _ in range(8)]
     size = max(10_000, (psutil.Process().memory_info().rss - before) / len(sample))
@@ -147,7 +145,7 @@ def _check_environments_fit(make_env: Callable[[Any], gym.Env], args: RunArgs) -
     check_fits(size * args.num_envs, f"{args.num_envs:,} environments", "Lower --num-envs.")
 
 
-def _process_count(env: gym.Env, args: RunArgs) -> int:
+def _process_count(env: gym.Env, args: ScriptArgs) -> int:
     """A user's environment may share state between its copies, so it gets workers only when they are asked for."""
     if sys.platform != "linux" or args.env_id in NEEDS_OPENGL_TO_RESET:  # fork is unsafe there, and with OpenGL
         return 1

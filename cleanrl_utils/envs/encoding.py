@@ -5,9 +5,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from cleanrl_utils.config.run_args import RunArgs, script_args
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.packing import Pack
-from cleanrl_utils.store.spaces import Encoded, encoding_of, is_image
+from cleanrl_utils.spaces.encoded import Encoded, encoding_of, is_image
 
 
 class Encode(gym.Wrapper):
@@ -33,9 +33,9 @@ class Encode(gym.Wrapper):
         return obs, reward, terminated, truncated, info
 
 
-def flatten(env: gym.Env, args: RunArgs, keep_images: bool = False) -> gym.Env:
+def flatten(env: gym.Env, args: ScriptArgs, keep_images: bool = False) -> gym.Env:
     """Observations as one vector, in which a Discrete is one-hot; or images with their channels first."""
-    space, frames = env.observation_space, script_args(args).frame_stack or 1
+    space, frames = env.observation_space, args.frame_stack or 1
     as_image = keep_images and is_image(space)
     is_flat = isinstance(space, gym.spaces.Box) and len(space.shape) == 1
     is_ready = is_flat or (as_image and encoding_of(space).shape == space.shape)

@@ -12,12 +12,12 @@ import numpy as np
 
 from cleanrl_utils.base.errors import UsageError, first_line, import_extra
 from cleanrl_utils.base.info import info_value, stack_info
-from cleanrl_utils.config.run_args import RunArgs, render_mode, task_kwargs
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.registry import make_gym_env
 from cleanrl_utils.envs.vector import Envs, SingleEnv, Step
 from cleanrl_utils.hardware import thread_count
 from cleanrl_utils.hardware.opengl import ensure_opengl
-from cleanrl_utils.store.spaces import Encoded
+from cleanrl_utils.spaces.encoded import Encoded
 
 _CONTACTS = {"post_constraint": True, "use_contact_force": True, "contact_cost_weight": 0.0}
 # Without these options, the contact forces in their observations are 0.
@@ -34,19 +34,19 @@ def envpool_id(env_id: str) -> str:
 @functools.cache
 def _dm_control_keys(env_id: str) -> set[str]:
     """EnvPool gives all tasks of a domain the same entries, including some that dm_control hides."""
-    with closing(make_gym_env(RunArgs(env_id=env_id))) as env:
+    with closing(make_gym_env(ScriptArgs(env_id=env_id))) as env:
         return set(env.observation_space)  # type: ignore[call-overload]
 
 
 class EnvPoolEnvs(Envs):
-    def __init__(self, args: RunArgs, num_envs: int) -> None:
+    def __init__(self, args: ScriptArgs, num_envs: int) -> None:
         self._envpool = import_extra("envpool", "envpool")
         self._id = envpool_id(args.env_id)
         if self._id not in self._envpool.list_all_envs():
             raise UsageError(f"EnvPool does not have {args.env_id}. Use --env-backend gymnasium.")
         as_gymnasium = getattr(args, "match_gymnasium", False)
         self._options = AS_GYMNASIUM.get(self._id, {}) if as_gymnasium else {}
-        self._options = self._options | task_kwargs(args)
+        self._options = self._options | args.env_kwargs
         self._options |= {"num_envs": num_envs, "num_threads": min(num_envs, thread_count(args))}
         if args.max_episode_steps:
             self._options["max_episode_steps"] = args.max_episode_steps
@@ -100,13 +100,13 @@ class EnvPoolEnvs(Envs):
             self._pool = None
 
 
-def make_batch(args: RunArgs) -> Envs:
+def make_batch(args: ScriptArgs) -> Envs:
     return EnvPoolEnvs(args, args.num_envs)
 
 
-def make_single(args: RunArgs) -> gym.Env:
+def make_single(args: ScriptArgs) -> gym.Env:
     """EnvPool cannot show its simulation, so videos and 3D views play Gymnasium's version of the task."""
-    if render_mode(args):
+    if args.render_mode:
         return make_gym_env(args)
     envs = EnvPoolEnvs(args, 1)
     return SingleEnv(envs, envs.max_episode_steps)

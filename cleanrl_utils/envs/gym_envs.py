@@ -24,7 +24,7 @@ from cleanrl_utils.base.seeding import seed_everything
 from cleanrl_utils.base.signals import STOP_SIGNALS, end_with_parent, kill_descendants
 from cleanrl_utils.envs.inspection import OLD_API, observation_problem, time_limit
 from cleanrl_utils.envs.vector import Envs, Step
-from cleanrl_utils.store.spaces import outline
+from cleanrl_utils.spaces.encoded import outline
 
 STEP, RESET, CLOSE, RESTART, KEEP_INFO = range(5)
 SPIN_SECONDS = 3e-4  # how long to poll before sleeping: waking a process takes as long as several MuJoCo steps

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils.base.errors import UsageError, raised_by_users_code, warn
-from cleanrl_utils.store.spaces import encoding_of, leaves, name_of, pick
+from cleanrl_utils.spaces.encoded import encoding_of, leaves, name_of, pick
 
 OLD_API = "That is the old gym API. Update the environment, or wrap it in Shimmy's GymV21CompatibilityV0."
 STRUCTURED = "ppo_structured.py"

@@ -12,9 +12,9 @@ from cleanrl_utils.base.seeding import own_random_streams
 from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.inspection import first_reset, layers
 from cleanrl_utils.envs.vector_envs import Simulator, VectorEnvs, masks_method
-from cleanrl_utils.store.masks import MaskLayout
-from cleanrl_utils.store.nesting import Path, is_named, leaves, name_of, pick
-from cleanrl_utils.store.packed import MASK, NUMERIC, Joined, Packed, action_entries, choices_of, joined_space
+from cleanrl_utils.spaces.masks import MaskLayout
+from cleanrl_utils.spaces.nesting import Path, is_named, leaves, name_of, pick
+from cleanrl_utils.spaces.packed import MASK, NUMERIC, Joined, Packed, action_entries, choices_of, joined_space
 
 
 def _check_keys(flag: str, keys: Sequence[str], names: Sequence[str]) -> None:

@@ -23,11 +23,10 @@ from cleanrl_utils.base.errors import UsageError, did_you_mean, first_line, impo
 from cleanrl_utils.base.files import cache_folder
 from cleanrl_utils.base.info import stack_info
 from cleanrl_utils.base.progress import say
-from cleanrl_utils.config.run_args import render_mode, task_kwargs
 from cleanrl_utils.envs.vector import Envs, SingleEnv, Step
 from cleanrl_utils.hardware import thread_count
 from cleanrl_utils.hardware.opengl import ensure_opengl, render_quickly
-from cleanrl_utils.store.spaces import Encoded
+from cleanrl_utils.spaces.encoded import Encoded
 
 NEEDS_JAX_FOR_CUDA = ' For the GPU, install JAX\'s CUDA build: pip install "jax[cuda12]"'
 
@@ -107,7 +106,7 @@ class PlaygroundEnvs(Envs):
     """Keeps the time limit. Subclasses advance and restart the simulations."""
 
     def __init__(self, args: Any, num_envs: int) -> None:
-        overrides = task_kwargs(args)
+        overrides = dict(args.env_kwargs)
         self.task = task = _load_task(args.env_id, json.dumps(overrides, sort_keys=True), args.playground_assets)
         self.max_episode_steps: int = args.max_episode_steps or task.episode_length // task.action_repeat
         observations = _space_of(task.obs_shapes)
@@ -218,7 +217,7 @@ class PlaygroundEnv(SingleEnv):
     envs: ParallelEnvs
 
     def __init__(self, args: Any) -> None:
-        rendering = render_mode(args)
+        rendering = args.render_mode
         if rendering or args.capture_video:
             ensure_opengl()  # before Playground imports MuJoCo
         envs = ParallelEnvs(args, 1)

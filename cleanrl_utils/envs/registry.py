@@ -13,7 +13,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from cleanrl_utils.base.errors import UsageError, did_you_mean, first_line, raised_by_users_code, warn
-from cleanrl_utils.config.run_args import RunArgs, render_mode, script_args, task_kwargs
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs import own_code, tasks
 from cleanrl_utils.envs.inspection import layers
 from cleanrl_utils.envs.vector_envs import OneOfVector
@@ -87,9 +87,9 @@ def _report_mujoco_warning(message: str) -> None:
         warn(f"MuJoCo: {message}")
 
 
-def make_gym_env(args: RunArgs) -> gym.Env:
+def make_gym_env(args: ScriptArgs) -> gym.Env:
     """One environment, with --wrappers. A VectorEnv comes as a batch of one that can make more."""
-    is_dm_control, will_draw = args.env_id.startswith("dm_control/"), render_mode(args) or args.capture_video
+    is_dm_control, will_draw = args.env_id.startswith("dm_control/"), args.render_mode or args.capture_video
     if is_dm_control and (will_draw or args.env_id in NEEDS_OPENGL_TO_RESET):
         ensure_opengl()  # before the import, which reads MUJOCO_GL
     spec = find_spec(args.env_id)
@@ -100,18 +100,18 @@ def make_gym_env(args: RunArgs) -> gym.Env:
         if isinstance(env, gym.vector.VectorEnv):
             return OneOfVector(env, functools.partial(_make_unregistered, spec, args), args.max_episode_steps)
         return env
-    return own_code.wrapped(_make_registered(spec, args), script_args(args).wrappers)
+    return own_code.wrapped(_make_registered(spec, args), args.wrappers)
 
 
-def _uses_vector_entry_point(spec: EnvSpec, args: RunArgs) -> bool:
-    wanted = script_args(args).vector_env
+def _uses_vector_entry_point(spec: EnvSpec, args: ScriptArgs) -> bool:
+    wanted = args.vector_env
     if wanted and spec.vector_entry_point is None:
         raise UsageError(f"--vector-env: {args.env_id} is registered with no vector_entry_point. Leave the flag out.")
     if spec.entry_point is None or spec.vector_entry_point is None:
         return spec.entry_point is None
     if wanted is None:
-        wanted = not _is_stock(spec) and not script_args(args).wrappers
-    return wanted and not render_mode(args)  # videos are drawn by the single one
+        wanted = not _is_stock(spec) and not args.wrappers
+    return wanted and not args.render_mode  # videos are drawn by the single one
 
 
 def _creator(entry_point: Any) -> Any:
@@ -119,18 +119,18 @@ def _creator(entry_point: Any) -> Any:
         return entry_point if callable(entry_point) else load_env_creator(entry_point)
 
 
-def _make_unregistered(spec: EnvSpec, args: RunArgs, num_envs: int) -> Any:
+def _make_unregistered(spec: EnvSpec, args: ScriptArgs, num_envs: int) -> Any:
     """Call a class, a function or a vector_entry_point with those of our arguments that it takes."""
     is_entry_point = spec.id != UNREGISTERED
     factory = _creator(spec.vector_entry_point if is_entry_point else spec.entry_point)
-    limit, kwargs = args.max_episode_steps or spec.max_episode_steps, spec.kwargs | task_kwargs(args)
-    if "num_envs" in task_kwargs(args):
+    limit, kwargs = args.max_episode_steps or spec.max_episode_steps, spec.kwargs | args.env_kwargs
+    if "num_envs" in args.env_kwargs:
         raise UsageError("--env-kwargs may not set num_envs. Use --num-envs.")
     if is_entry_point or own_code.takes(factory, "num_envs"):
         kwargs["num_envs"] = num_envs
     if limit and own_code.takes(factory, "max_episode_steps"):
         kwargs["max_episode_steps"] = limit
-    if mode := render_mode(args):
+    if mode := args.render_mode:
         parameters = inspect.signature(factory).parameters.values()
         if any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in parameters):
             kwargs["render_mode"] = mode
@@ -145,11 +145,11 @@ def _make_unregistered(spec: EnvSpec, args: RunArgs, num_envs: int) -> Any:
             if isinstance(layer, gym.wrappers.TimeLimit):
                 layer._max_episode_steps = limit
         env = gym.wrappers.TimeLimit(env, limit)
-    return own_code.wrapped(env, script_args(args).wrappers)
+    return own_code.wrapped(env, args.wrappers)
 
 
-def _make_registered(spec: EnvSpec, args: RunArgs) -> gym.Env:
-    kwargs, mode, is_dm_control = task_kwargs(args), render_mode(args), spec.namespace == "dm_control"
+def _make_registered(spec: EnvSpec, args: ScriptArgs) -> gym.Env:
+    kwargs, mode, is_dm_control = dict(args.env_kwargs), args.render_mode, spec.namespace == "dm_control"
     if _is_gym_mujoco(spec) or is_dm_control:
         import mujoco
 
@@ -174,9 +174,9 @@ def _make_registered(spec: EnvSpec, args: RunArgs) -> gym.Env:
     return env
 
 
-def _gym_make(spec: EnvSpec, args: RunArgs, kwargs: dict[str, Any]) -> gym.Env:
+def _gym_make(spec: EnvSpec, args: ScriptArgs, kwargs: dict[str, Any]) -> gym.Env:
     """What goes wrong in a stock environment is down to the flags. What goes wrong in a user's shows its traceback."""
-    fix = "Check --env-kwargs." if task_kwargs(args) else "A video needs the render mode rgb_array." * bool(kwargs)
+    fix = "Check --env-kwargs." if args.env_kwargs else "A video needs the render mode rgb_array." * bool(kwargs)
     if not _is_stock(spec):
         own_code.check_arguments(_creator(spec.entry_point), args.env_id, fix, **spec.kwargs | kwargs)
     with raised_by_users_code(f"creating {args.env_id}"):

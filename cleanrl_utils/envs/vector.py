@@ -13,7 +13,7 @@ from cleanrl_utils.base.errors import RunError
 from cleanrl_utils.base.progress import say
 from cleanrl_utils.envs.tally import Tally
 from cleanrl_utils.hardware import ranks
-from cleanrl_utils.store.spaces import Encoded, encoding_of
+from cleanrl_utils.spaces.encoded import Encoded, encoding_of
 
 
 class Step(NamedTuple):

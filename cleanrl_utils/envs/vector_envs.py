@@ -14,7 +14,7 @@ from cleanrl_utils.base.errors import RunError, UsageError, raised_by_users_code
 from cleanrl_utils.base.info import SUCCESS_KEYS, info_value, stack_info, success_of
 from cleanrl_utils.envs.inspection import layers, time_limit
 from cleanrl_utils.envs.vector import Envs, Step
-from cleanrl_utils.store.spaces import Encoded, encoding_of, leaves, pick
+from cleanrl_utils.spaces.encoded import Encoded, encoding_of, leaves, pick
 
 OF_SINGLE_ENVS = gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv
 PROBE_STEPS = 3

@@ -14,7 +14,7 @@ from torch import nn
 
 from cleanrl_utils.base.errors import UsageError, first_line, warn
 from cleanrl_utils.base.jobs import available_cores
-from cleanrl_utils.config.run_args import RunArgs
+from cleanrl_utils.config.run_args import ScriptArgs
 
 DEFAULT_MAX_THREADS = 4
 ENVS_FOR_A_CORE = 4  # with fewer, a worker's share of a fast simulator is no longer than waking it
@@ -22,7 +22,7 @@ ENVS_FOR_A_CORE = 4  # with fewer, a worker's share of a fast simulator is no lo
 LARGE_WORK = 1e8  # two layers of 256 have a third of this, and lose speed on two threads
 
 
-def thread_count(args: RunArgs) -> int:
+def thread_count(args: ScriptArgs) -> int:
     """--num-threads, or else the launcher's share in OMP_NUM_THREADS, or else as many cores as can be kept busy."""
     if args.num_threads:
         return args.num_threads
@@ -45,7 +45,7 @@ def _gpu_works() -> bool:
     return True
 
 
-def choose_device(args: RunArgs) -> torch.device:
+def choose_device(args: ScriptArgs) -> torch.device:
     """--device, or else a GPU if one is allowed and works."""
     if args.device is None:
         return torch.device("cuda" if args.cuda and torch.cuda.is_available() and _gpu_works() else "cpu")
@@ -57,7 +57,7 @@ def choose_device(args: RunArgs) -> torch.device:
         ) from None
 
 
-def _work(agent: nn.Module, args: RunArgs) -> float:
+def _work(agent: nn.Module, args: ScriptArgs) -> float:
     if any(isinstance(module, nn.Conv2d) for module in agent.modules()):
         return math.inf  # each weight is used at every pixel
     layers = (module for module in agent.modules() if not isinstance(module, nn.Embedding))  # that only looks up
@@ -65,7 +65,7 @@ def _work(agent: nn.Module, args: RunArgs) -> float:
     return sum(weights.numel() for weights in learned) * args.minibatch_size
 
 
-def _wish_for_a_gpu(agent: nn.Module, args: RunArgs, simulator: str) -> str | None:
+def _wish_for_a_gpu(agent: nn.Module, args: ScriptArgs, simulator: str) -> str | None:
     """Each step's trip to a GPU and back costs more than a small network takes on a CPU."""
     work = _work(agent, args)
     reasons = {
@@ -77,7 +77,7 @@ def _wish_for_a_gpu(agent: nn.Module, args: RunArgs, simulator: str) -> str | No
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def place(agent: nn.Module, args: RunArgs, simulator: str = "cpu") -> torch.device:
+def place(agent: nn.Module, args: ScriptArgs, simulator: str = "cpu") -> torch.device:
     """Move the agent to the device that suits its work, and return that. `simulator` is where the physics runs."""
     torch.set_num_threads(thread_count(args) if _work(agent, args) >= LARGE_WORK else 1)
     device = choose_device(args) if args.device or _wish_for_a_gpu(agent, args, simulator) else torch.device("cpu")
@@ -88,7 +88,7 @@ def place(agent: nn.Module, args: RunArgs, simulator: str = "cpu") -> torch.devi
     return device
 
 
-def why_there(agent: nn.Module, args: RunArgs, simulator: str) -> str:
+def why_there(agent: nn.Module, args: ScriptArgs, simulator: str) -> str:
     """The reason for the device that the agent is on."""
     if args.device or not args.cuda:
         return f"{'--device' if args.device else '--no-cuda'} asks for it"
@@ -114,20 +114,13 @@ def keep_freed_memory() -> None:
         mallopt(mmap_threshold, 32 << 20)
 
 
-def configure_torch(args: RunArgs) -> None:
+def configure_torch(args: ScriptArgs) -> None:
     """A small network is fastest on one thread, which also makes its result independent of --num-threads."""
     torch.set_num_threads(1)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     keep_freed_memory()
     if args.device:  # refuse a wrong one before the environments are built
         choose_device(args)
-
-
-def set_up_torch(args: RunArgs, small_network: bool = True) -> torch.device:
-    """For a script that chooses its device before it has an agent to `place`."""
-    configure_torch(args)
-    torch.set_num_threads(1 if small_network else thread_count(args))
-    return choose_device(args)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from cleanrl_utils.base.errors import first_line, warn
 from cleanrl_utils.base.files import cache_folder
 from cleanrl_utils.base.progress import say
 from cleanrl_utils.base.signals import STOP_SIGNALS, end_with_parent
-from cleanrl_utils.config.run_args import RunArgs, script_args
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.hardware import thread_count
 from cleanrl_utils.hardware.flat_adam import FlatAdam
 
@@ -28,7 +28,7 @@ PATIENCE_SECONDS = 180  # for the process that compiles ahead
 Metrics = dict[str, Tensor]
 
 
-def repays_compiling(args: RunArgs) -> bool:
+def repays_compiling(args: ScriptArgs) -> bool:
     return args.num_iterations * args.update_epochs * args.num_minibatches >= BREAK_EVEN_STEPS
 
 
@@ -39,10 +39,10 @@ class CompiledStep:
     differently, so it takes over at a fixed step, and not when it is ready: a seed still gives one result.
     """
 
-    def __init__(self, step: Callable[..., Metrics], args: RunArgs | None = None) -> None:
+    def __init__(self, step: Callable[..., Metrics], args: ScriptArgs | None = None) -> None:
         self._eager = step
         self._compiled: Callable[..., Metrics] | None = None
-        self._plain_steps = PLAIN_STEPS if args and "compile" in script_args(args).automatic else 0
+        self._plain_steps = PLAIN_STEPS if args and "compile" in args.automatic else 0
         self._has_a_spare_core = args is not None and thread_count(args) > 1
         self._helper: Any = None
         self._leader = self  # of the steps that are compiled together

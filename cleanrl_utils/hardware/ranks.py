@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cleanrl_utils.config.run_args import RunArgs
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.hardware.channel import Channel
 
 Array = TypeVar("Array", Tensor, np.ndarray)
@@ -54,7 +54,7 @@ def is_first() -> bool:
     return share is None or share.channel.place.rank == 0
 
 
-def all_envs(args: RunArgs) -> int:
+def all_envs(args: ScriptArgs) -> int:
     """The environments of the whole run. In a script, `args.num_envs` counts those of this process."""
     return args.num_envs if share is None else share.num_envs
 

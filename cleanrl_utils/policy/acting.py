@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from cleanrl_utils.base.errors import UsageError
+from cleanrl_utils.spaces.encoded import encoding_of, is_named, outline, pick, visible_columns
 from cleanrl_utils.store.checkpoint import Checkpoint, stored_spaces
-from cleanrl_utils.store.spaces import encoding_of, is_named, outline, pick, visible_columns
 
 
 class ActorInputs(nn.Module):
@@ -35,7 +35,7 @@ class TrainedPolicy(nn.Module):
 
     def ready(self, checkpoint: Checkpoint) -> Self:
         self.observation_space, self.action_space = stored_spaces(checkpoint)
-        self.critic_only_keys = tuple(checkpoint["config"].get("critic_only_keys", ()))
+        self.critic_only_keys = tuple(checkpoint["config"]["critic_only_keys"])
         self._encoding = encoding_of(self.observation_space)
         self.reset()
         return self.requires_grad_(False).eval()

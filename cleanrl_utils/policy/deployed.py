@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from cleanrl_utils.base.errors import UsageError
+from cleanrl_utils.spaces.encoded import Entry, encoding_of, is_named, visible_columns
 from cleanrl_utils.store.checkpoint import Checkpoint, stored_spaces
-from cleanrl_utils.store.spaces import Entry, encoding_of, is_named, visible_columns
 
 OUTPUTS = ("action", "next_state")
 
@@ -46,7 +46,7 @@ class Deployed(nn.Module):
         super().__init__()
         self.policy, self._config, self._named = policy, checkpoint["config"], named
         self._space, self._action_space = stored_spaces(checkpoint)
-        self._encoding, hidden = encoding_of(self._space), self._config.get("critic_only_keys", ())
+        self._encoding, hidden = encoding_of(self._space), self._config["critic_only_keys"]
         entries = {} if self._encoding.as_image else self._encoding.entries()
         self._entries = {name: entry for name, entry in entries.items() if not is_named(name, hidden)}
         if named and not any(self._entries):
@@ -98,7 +98,7 @@ class Deployed(nn.Module):
         return {
             "observation_layout": self.layout(),
             "frame_stack": self._encoding.frames,
-            "wrappers": self._config.get("wrappers", {}),
+            "wrappers": self._config["wrappers"],
             "action_space": str(self._action_space),
         }
 
@@ -110,6 +110,6 @@ class Deployed(nn.Module):
             notes.append(f"In obs, the order is: {', '.join(spans)}. --named-inputs gives each its own input.")
         if self._encoding.frames > 1:
             notes.append(f"It takes the last {self._encoding.frames} observations, the oldest first.")
-        if wrappers := self._config.get("wrappers"):
+        if wrappers := self._config["wrappers"]:
             notes.append(f"The wrappers are not in the file: {', '.join(wrappers)}.")
         return "\n".join(notes)

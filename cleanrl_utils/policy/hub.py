@@ -9,7 +9,7 @@ import yaml
 
 from cleanrl_utils.base.errors import RunError, UsageError, first_line, import_extra, warn
 from cleanrl_utils.base.markup import code_block
-from cleanrl_utils.config.run_args import RunArgs
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.store.checkpoint import Checkpoint, checkpoint_path, load_checkpoint
 
 
@@ -47,7 +47,7 @@ def model_card(checkpoint: Checkpoint) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def upload(location: Path, args: RunArgs) -> str:
+def upload(location: Path, args: ScriptArgs) -> str:
     """Publish to {hf_entity}/{env_id}-{exp_name}-seed{seed}, and return that name."""
     hub = import_extra("huggingface_hub", "hub")
     path, api = checkpoint_path(location), hub.HfApi()

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from cleanrl_utils.base.errors import UsageError
 from cleanrl_utils.policy.acting import TrainedPolicy
+from cleanrl_utils.spaces.masks import MaskLayout
+from cleanrl_utils.spaces.nesting import is_named, name_of, pick
+from cleanrl_utils.spaces.packed import MASK, Joined, Packed, action_entries, join, joined_space
 from cleanrl_utils.store.checkpoint import Checkpoint, stored_spaces
-from cleanrl_utils.store.masks import MaskLayout
-from cleanrl_utils.store.nesting import is_named, name_of, pick
-from cleanrl_utils.store.packed import MASK, Joined, Packed, action_entries, join, joined_space
 
 NO_LEGAL_ACTION = "the action mask leaves no legal action"
 

@@ -16,10 +16,9 @@ from tyro.conf import Positional
 from cleanrl_utils.base.errors import UsageError, first_line
 from cleanrl_utils.base.files import import_file
 from cleanrl_utils.config.checks import check_args, is_gymnasiums
-from cleanrl_utils.config.run_args import script_args
+from cleanrl_utils.spaces.encoded import misfit
 from cleanrl_utils.store.checkpoint import Checkpoint, load_checkpoint, stored_args, stored_spaces
 from cleanrl_utils.store.run_folder import SCRIPTS, source_hash
-from cleanrl_utils.store.spaces import misfit
 
 
 @dataclass(kw_only=True)
@@ -67,7 +66,7 @@ def _import_file(path: Path) -> ModuleType:
 def _our_script(checkpoint: Checkpoint) -> ModuleType:
     for path in SCRIPTS.glob("ppo*.py"):
         if checkpoint.get("script_sha256") == source_hash(path) or (
-            checkpoint["script"] == path.stem and checkpoint.get("script_is_builtin", True)
+            checkpoint["script"] == path.stem and checkpoint["script_is_builtin"]
         ):
             return importlib.import_module(f"cleanrl.{path.stem}")
     raise UsageError(f"this policy was trained by an edited script, {checkpoint['script']}.py. Name it with --script.")
@@ -87,7 +86,7 @@ def open_trained(request: PolicyArgs) -> Trained:
             f"this policy was trained on {args.env_id}, and a checkpoint is never allowed to import a module. "
             "If you trust that module, give the id again with --env-id."
         )
-    wrappers = script_args(args).wrappers
+    wrappers = args.wrappers
     if request.wrappers is None and not all(map(is_gymnasiums, wrappers)):
         raise UsageError(
             "this policy was trained with wrappers that are not Gymnasium's, and a checkpoint is never allowed to "

@@ -1,5 +1,6 @@
 """Record a policy to .mp4 or .gif. Frames go straight to ffmpeg, so a long clip needs no more memory."""
 
+import dataclasses
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -13,19 +14,19 @@ from PIL import Image
 
 from cleanrl_utils.base.errors import RunError, UsageError, first_line, warn
 from cleanrl_utils.base.files import replacing
-from cleanrl_utils.config.run_args import RunArgs, for_rendering
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.policy.evaluation import episode_seeds, play, step_cap
 
 TARGET_FPS = 15
 
 
-def open_camera(make_env: Callable[[Any], gym.Env], args: RunArgs) -> gym.Env:
+def open_camera(make_env: Callable[[Any], gym.Env], args: ScriptArgs) -> gym.Env:
     """The script's environment, able to render. One frame is drawn now, so that a failure comes before training."""
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         # Or pygame prints errors as it looks for devices. Under the video driver "dummy", some tasks draw nothing.
         os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    env = make_env(for_rendering(args))
+    env = make_env(dataclasses.replace(args, render_mode="rgb_array"))
     try:
         env.reset(seed=0)
         if np.ndim(env.render()) != 3:  # type: ignore[arg-type]
@@ -72,7 +73,7 @@ def record(
     policy: Any,
     env: gym.Env,
     path: Path,
-    args: RunArgs,
+    args: ScriptArgs,
     episodes: int = 1,
     max_frames: int | None = None,
     deterministic: bool = True,

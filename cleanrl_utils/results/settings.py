@@ -9,13 +9,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cleanrl_utils.base.errors import UsageError, did_you_mean
-from cleanrl_utils.config.old_configs import BEFORE_THE_FLAG
 from cleanrl_utils.config.run_args import BOOKKEEPING
 from cleanrl_utils.results.records import Record
+from cleanrl_utils.store.migrate import BEFORE_THE_FLAG
 
 NOT_SETTINGS = BOOKKEEPING | {"env_id", "exp_name", "seed", "total_timesteps", "num_iterations", "automatic"}
-# What runs did before there was the flag. A comparison has no script to ask for its `Before` markers.
-BEFORE: dict[str, Any] = {**BEFORE_THE_FLAG, "centre_rewards": False, "kl_limit": 0}
 CODE = "code"  # the key of the script's hash, in labels and filters
 
 Key = TypeVar("Key", bound=Hashable)
@@ -54,7 +52,7 @@ def setting(record: Record, key: str) -> str | None:
         return plain(record.config[key])
     if key == CODE:
         return record.code
-    return plain(BEFORE[key]) if key in BEFORE and "runs_dir" in record.config else None
+    return plain(BEFORE_THE_FLAG[key]) if key in BEFORE_THE_FLAG and "runs_dir" in record.config else None
 
 
 def spellings(record: Record, key: str) -> set[str]:

@@ -16,7 +16,7 @@ from cleanrl_utils.base.jobs import job_id, refuse_torchrun
 from cleanrl_utils.base.progress import ProgressBar, say
 from cleanrl_utils.base.seeding import env_seeds, own_random_streams
 from cleanrl_utils.base.signals import StopSignals
-from cleanrl_utils.config.run_args import RunArgs, ScriptArgs, script_args
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.tally import Tally
 from cleanrl_utils.envs.vector import Envs, Episode
 from cleanrl_utils.hardware import ranks, thread_count, why_there
@@ -55,7 +55,7 @@ class Run:
 
     def __init__(
         self,
-        args: RunArgs,
+        args: ScriptArgs,
         script: str | Path,
         envs: Envs,
         state: Mapping[str, Any],
@@ -77,7 +77,7 @@ class Run:
         self._checkpointer = Checkpointer(args, self.script, envs, state, self._scores)
         self._alerts = Alerts(self._checkpointer.config)
         self._watchers = Watchers(args, make_env, load_policy)
-        self._tally = Tally(envs.action_space, script_args(args).log_info)
+        self._tally = Tally(envs.action_space, args.log_info)
         self._team = team_for(envs, state, self._tally)
         self._signals = StopSignals()
 
@@ -120,12 +120,11 @@ class Run:
             check_wandb(args)
         if args.upload_model:
             hub.check_login()
-        if isinstance(args, ScriptArgs):
-            with own_random_streams(args.seed):
-                self.envs.check_same_task(lambda: self.make_env(args))
-            if args.init_from and not args.resume:
-                self._checkpointer.start_from(args.init_from)
-            self.envs.keep_info(*args.log_info)
+        with own_random_streams(args.seed):
+            self.envs.check_same_task(lambda: self.make_env(args))
+        if args.init_from and not args.resume:
+            self._checkpointer.start_from(args.init_from)
+        self.envs.keep_info(*args.log_info)
         self.envs.tally = self._tally
         self._watchers.open_camera(stack, self.envs.observation_space)
         self._about_the_team = self._team.meet()

@@ -15,23 +15,23 @@ from cleanrl_utils.base.errors import UsageError, first_line
 from cleanrl_utils.base.files import replacing
 from cleanrl_utils.base.jobs import job_id
 from cleanrl_utils.base.seeding import random_states, set_random_states
-from cleanrl_utils.config.run_args import RunArgs
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.config.values import as_stored
 from cleanrl_utils.envs.vector import Envs
 from cleanrl_utils.run import stopping
 from cleanrl_utils.run.scores import Scores
+from cleanrl_utils.spaces.encoded import describe_space, misfit
 from cleanrl_utils.store import checkpoint as checkpoints
 from cleanrl_utils.store import run_folder
 from cleanrl_utils.store.checkpoint import Checkpoint
 from cleanrl_utils.store.events import event_files
 from cleanrl_utils.store.rows import StoredRows
-from cleanrl_utils.store.spaces import describe_space, misfit
 
 CARRIED_OVER = ("agent", "normalizer", "scaler")  # --init-from loads the parts of the state whose names end so
 DOES_NOT_FIT = (KeyError, ValueError, TypeError, RuntimeError)
 
 
-def stored_config(args: RunArgs) -> dict[str, Any]:
+def stored_config(args: ScriptArgs) -> dict[str, Any]:
     config = as_stored(dataclasses.asdict(args) | {"resume": None})
     if isinstance(asked := config.get("automatic"), dict):
         config["automatic"] = {name: config[name] for name in asked if config.get(name) is not None}
@@ -47,7 +47,7 @@ def _align_moments(optimizer: torch.optim.Optimizer) -> None:
 
 
 class Checkpointer:
-    def __init__(self, args: RunArgs, script: Path, envs: Envs, state: Mapping[str, Any], scores: Scores) -> None:
+    def __init__(self, args: ScriptArgs, script: Path, envs: Envs, state: Mapping[str, Any], scores: Scores) -> None:
         self._envs, self._state, self._scores = envs, state, scores
         self._args = args
         self._tables = {name: part for name, part in state.items() if isinstance(part, StoredRows)}  # in folder / name
@@ -85,7 +85,7 @@ class Checkpointer:
         try:
             for name, part in self._state.items():
                 if name.endswith(CARRIED_OVER):
-                    part.load_state_dict(checkpoint[name])
+                    checkpoints.load_part(part, checkpoint, name)
         except DOES_NOT_FIT as error:
             raise UsageError(
                 f"--init-from {location} holds networks of {checkpoint['script']}.py that do not fit this script's "
@@ -98,14 +98,13 @@ class Checkpointer:
             if problem := misfit(checkpoints.stored_spaces(checkpoint)[0], self._envs.observation_space):
                 raise ValueError(f"it has the observations {problem}")
             for name, part in self._state.items():
-                part.load_state_dict(checkpoint[name])
+                checkpoints.load_part(part, checkpoint, name)
                 if isinstance(part, torch.optim.Optimizer):
                     _align_moments(part)
             set_random_states(checkpoint["random_states"])
             self._scores.restore(checkpoint)
             self.identity["job_id"] = job_id() or checkpoint["job_id"]
-            name = folder.resolve().name
-            if event_files(folder) and checkpoint.get("run_name", name) == name:  # a copy is a run of its own
+            if event_files(folder) and checkpoint["run_name"] == folder.resolve().name:  # a copy is a run of its own
                 self.identity["run_id"] = checkpoint["run_id"]
         except DOES_NOT_FIT as error:
             raise UsageError(

@@ -13,7 +13,7 @@ from cleanrl_utils.config.checks import is_gymnasiums
 from cleanrl_utils.config.descriptions import as_typed, grouped
 from cleanrl_utils.config.flags import flag
 from cleanrl_utils.config.rules import ADDITION, VARIANT
-from cleanrl_utils.config.run_args import RunArgs, script_args
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.policy.evaluation import Evaluation
 from cleanrl_utils.store.run_folder import command_for, is_builtin
 
@@ -21,7 +21,7 @@ ENDINGS = {"target_return": "The return reached --target-return", "max_seconds":
 ENDINGS |= {"callback": "The callback ended the run"}
 
 
-def say_start(args: RunArgs, folder: Path, device: object) -> None:
+def say_start(args: ScriptArgs, folder: Path, device: object) -> None:
     say(f"{'Resuming' if args.resume else 'Run folder'}: {folder}")
     say(
         f"{args.num_envs} environments x {args.num_steps} steps = batch of {args.batch_size:,}, minibatch of "
@@ -35,7 +35,7 @@ def _as_flag(name: str, value: Any) -> str:
     )
 
 
-def say_additions(args: RunArgs, applies: Mapping[str, object]) -> None:
+def say_additions(args: ScriptArgs, applies: Mapping[str, object]) -> None:
     """An addition is off at False, 0, inf or None, and a variant at its script's default."""
     groups, cls = grouped(type(args)), type(args)
     values = {name: value for name, value in vars(args).items() if applies.get(name, True)}
@@ -60,15 +60,15 @@ def say_already_finished(folder: Path, reason: str) -> None:
     say(f"{folder} is already finished. To extend it, {change}.")
 
 
-def _own_code_flags(args: RunArgs) -> str:
+def _own_code_flags(args: ScriptArgs) -> str:
     """The commands import only what is typed."""
-    wrappers = script_args(args).wrappers
+    wrappers = args.wrappers
     words = ["--env-id", args.env_id] * (":" in args.env_id)
     words += ["--wrappers", json.dumps(wrappers)] * (not all(map(is_gymnasiums, wrappers)))
     return "".join(f" {shlex.quote(word)}" for word in words)
 
 
-def resume_command(args: RunArgs, script: Path, folder: Path) -> str:
+def resume_command(args: ScriptArgs, script: Path, folder: Path) -> str:
     if args.env_id.startswith("__main__:"):
         return f"train(Args(resume={str(folder)!r}), env=...)"
     command, place = command_for(script), own_place()
@@ -77,7 +77,9 @@ def resume_command(args: RunArgs, script: Path, folder: Path) -> str:
     return f"{command} --resume {shlex.quote(str(folder))}{_own_code_flags(args)}"
 
 
-def say_end(args: RunArgs, script: Path, summary: Mapping[str, Any], episodes: int, result: Evaluation | None) -> None:
+def say_end(
+    args: ScriptArgs, script: Path, summary: Mapping[str, Any], episodes: int, result: Evaluation | None
+) -> None:
     if ending := ENDINGS.get(summary["stop_reason"]):
         say(f"{ending}.")
     say(

@@ -7,7 +7,7 @@ from typing import Any, Self
 import gymnasium as gym
 
 from cleanrl_utils.base.seeding import env_seeds, rank_seed, seed_everything
-from cleanrl_utils.config.run_args import RunArgs, script_args
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.tally import Tally
 from cleanrl_utils.envs.vector import Envs
 from cleanrl_utils.hardware import ranks
@@ -20,7 +20,7 @@ from cleanrl_utils.store.checkpoint import Checkpoint
 class Follower:
     def __init__(
         self,
-        args: RunArgs,
+        args: ScriptArgs,
         script: str | Path,
         envs: Envs,
         state: Mapping[str, Any],
@@ -30,12 +30,12 @@ class Follower:
     ) -> None:
         self.args, self.envs, self.state, self.callback = whole(args), envs, state, callback
         self.final_step = self.args.num_iterations * self.args.batch_size
-        self._tally = Tally(envs.action_space, script_args(args).log_info)
+        self._tally = Tally(envs.action_space, args.log_info)
         self._team = team_for(envs, state, self._tally)
 
     def __enter__(self) -> Self:
         assert ranks.share is not None
-        self.envs.keep_info(*script_args(self.args).log_info)
+        self.envs.keep_info(*self.args.log_info)
         self.envs.tally = self._tally
         self._team.meet()
         folder, self.global_step, self._last_iteration = self._team.start()

@@ -13,17 +13,16 @@ from cleanrl_utils.base.errors import UsageError
 from cleanrl_utils.base.jobs import Place
 from cleanrl_utils.base.progress import say, silenced
 from cleanrl_utils.config.checks import check_args
-from cleanrl_utils.config.flag_rules import flags_with
 from cleanrl_utils.config.flags import convert, flag
-from cleanrl_utils.config.rules import FREE, HARDWARE
-from cleanrl_utils.config.run_args import RunArgs
+from cleanrl_utils.config.rules import FREE, HARDWARE, flags_with
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.config.values import as_stored
 from cleanrl_utils.hardware import ranks
 from cleanrl_utils.hardware.channel import Channel
 from cleanrl_utils.store.resolve import given_flags, resolve_args
 from cleanrl_utils.store.run_folder import source_hash
 
-A = TypeVar("A", bound=RunArgs)
+A = TypeVar("A", bound=ScriptArgs)
 
 
 @contextmanager
@@ -80,7 +79,7 @@ def _agreed(args: A, script: Path, channel: Channel) -> A:
     return settled
 
 
-def _values(args: RunArgs) -> dict[str, Any]:
+def _values(args: ScriptArgs) -> dict[str, Any]:
     return {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.init}
 
 
@@ -96,7 +95,7 @@ def _check_alike(requests: list[tuple[str, Mapping[str, Any]]], script: Path, pl
             )
 
 
-def _check_shares(args: RunArgs, count: int) -> None:
+def _check_shares(args: ScriptArgs, count: int) -> None:
     if args.num_envs < count:
         raise UsageError(
             f"--num-envs {args.num_envs} is the total, and leaves some of the {count} processes without an "
@@ -110,7 +109,7 @@ def _check_shares(args: RunArgs, count: int) -> None:
 
 
 @contextmanager
-def _own_gpu(args: RunArgs, place: Place) -> Iterator[None]:
+def _own_gpu(args: ScriptArgs, place: Place) -> Iterator[None]:
     """Make "cuda" mean a different GPU in each process of a machine, as far as they go round."""
     may_use_one = args.device == "cuda" if args.device else args.cuda
     if not may_use_one or not torch.cuda.is_available():

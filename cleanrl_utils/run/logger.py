@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cleanrl_utils.base.errors import RunError, UsageError, first_line, warn
-from cleanrl_utils.config.run_args import RunArgs
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.store.events import FINAL_RETURNS, EventWriter
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 UPLOAD_SECONDS = 120  # for W&B to take what is left when a run ends, unless WANDB_FINISH_TIMEOUT says otherwise
 
 
-def check_wandb(args: RunArgs) -> None:
+def check_wandb(args: ScriptArgs) -> None:
     """Make sure that --track can work, before there is a run folder."""
     import wandb
 
@@ -35,7 +35,7 @@ def check_wandb(args: RunArgs) -> None:
 
 
 class Logger:
-    def __init__(self, folder: Path, step: int, args: RunArgs, config: dict[str, Any], run_id: str) -> None:
+    def __init__(self, folder: Path, step: int, args: ScriptArgs, config: dict[str, Any], run_id: str) -> None:
         self._events = EventWriter(folder, step)
         self._wandb: Any = None
         if args.track:

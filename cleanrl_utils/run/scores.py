@@ -20,8 +20,8 @@ class Scores:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.returns.extend(checkpoint["recent_returns"])
-        self._successes.extend(checkpoint.get("recent_successes", []))
-        self.metrics |= {"episodes": len(self.returns)} | checkpoint["metrics"]
+        self._successes.extend(checkpoint["recent_successes"])
+        self.metrics |= checkpoint["metrics"]
 
     def stored(self) -> dict[str, Any]:
         """The metrics are not copied, so that an evaluation reaches the snapshot that it was made from."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cleanrl_utils.config.run_args import RunArgs, script_args
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.run.scores import Scores
 
 Callback = Callable[[dict[str, Any]], Any]
@@ -18,8 +18,8 @@ class Stop(BaseException):
     """Leaves the training loop. `Run` catches it and finishes the run."""
 
 
-def rule_that_holds(args: RunArgs, scores: Scores) -> str | None:
-    target, seconds = script_args(args).target_return, script_args(args).max_seconds
+def rule_that_holds(args: ScriptArgs, scores: Scores) -> str | None:
+    target, seconds = args.target_return, args.max_seconds
     if target is not None and len(scores.returns) >= MIN_EPISODES and scores.metrics["train_return"] >= target:
         return "target_return"
     if seconds is not None and scores.metrics["train_seconds"] >= seconds:

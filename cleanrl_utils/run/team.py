@@ -14,8 +14,8 @@ from cleanrl_utils.envs.tally import Tally
 from cleanrl_utils.envs.vector import Envs, Episode
 from cleanrl_utils.hardware import ranks
 from cleanrl_utils.run import stopping
+from cleanrl_utils.spaces.encoded import describe_space
 from cleanrl_utils.store.checkpoint import map_tensors
-from cleanrl_utils.store.spaces import describe_space
 
 POOLED = "normalizer"  # a part of the state whose name ends so learns in each process alone, and is pooled afterwards
 

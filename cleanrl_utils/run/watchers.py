@@ -10,22 +10,22 @@ import gymnasium as gym
 
 from cleanrl_utils.base.errors import RunError, UsageError, first_line, warn
 from cleanrl_utils.base.seeding import own_random_streams
-from cleanrl_utils.config.run_args import PixelArgs, RunArgs, ScriptArgs
+from cleanrl_utils.config.run_args import PixelArgs, ScriptArgs
 from cleanrl_utils.policy import video
 from cleanrl_utils.policy.evaluation import Evaluation, evaluate_policy
 from cleanrl_utils.policy.pictures import draw_pictures
 from cleanrl_utils.run.logger import Logger
+from cleanrl_utils.spaces.encoded import misfit
 from cleanrl_utils.store import checkpoint as checkpoints
 from cleanrl_utils.store.checkpoint import Checkpoint
-from cleanrl_utils.store.spaces import misfit
 
 
 class Watchers:
     def __init__(
-        self, args: RunArgs, make_env: Callable[[Any], gym.Env], load_policy: Callable[[Checkpoint], Any]
+        self, args: ScriptArgs, make_env: Callable[[Any], gym.Env], load_policy: Callable[[Checkpoint], Any]
     ) -> None:
         self._args, self._make_env, self._load_policy = args, make_env, load_policy
-        draws = isinstance(args, PixelArgs) or not isinstance(args, ScriptArgs)
+        draws = isinstance(args, PixelArgs)
         self.picture_interval: int = getattr(args, "picture_interval", 0) if draws else 0
 
     def open_camera(self, stack: ExitStack, observation_space: gym.Space) -> None:

@@ -12,9 +12,8 @@ import torch
 
 from cleanrl_utils.base.errors import UsageError, first_line
 from cleanrl_utils.base.files import write_bytes
-from cleanrl_utils.config.old_configs import convert_stored
-from cleanrl_utils.store.spaces import build_space
-from cleanrl_utils.store.spaces import describe_space as describe_space
+from cleanrl_utils.spaces.encoded import build_space
+from cleanrl_utils.store.migrate import complete_checkpoint, convert_stored
 
 FORMAT_VERSION = 1
 REQUIRED = {"script": str, "config": dict, "global_step": int, "metrics": dict, "spaces": dict, "agent": dict}
@@ -78,7 +77,13 @@ def load_checkpoint(location: str | Path | Checkpoint) -> Checkpoint:
     for key, kind in REQUIRED.items():
         if not isinstance(checkpoint.get(key), kind):
             raise UsageError(damaged.format(f"it has no {key}"))
-    return checkpoint
+    return complete_checkpoint(checkpoint, path)
+
+
+def load_part(part: T, checkpoint: Checkpoint, name: str) -> T:
+    """Load what the checkpoint keeps under `name` into a network, a normaliser or an optimiser, and return that."""
+    part.load_state_dict(checkpoint[name])  # type: ignore[attr-defined]
+    return part
 
 
 def stored_args(cls: type[T], checkpoint: Checkpoint) -> T:

@@ -10,19 +10,18 @@ from cleanrl_utils.base.jobs import environment_tags, job_id, refuse_torchrun
 from cleanrl_utils.config.checks import check_args
 from cleanrl_utils.config.config_file import read_config
 from cleanrl_utils.config.descriptions import default_of
-from cleanrl_utils.config.flag_rules import flags_with
 from cleanrl_utils.config.flags import convert, field_types, flag, read_flags, with_required
-from cleanrl_utils.config.old_configs import convert_stored, was_automatic
 from cleanrl_utils.config.other_formats import foreign_format
-from cleanrl_utils.config.rules import FREE, INHERITED
-from cleanrl_utils.config.run_args import RunArgs, ScriptArgs, script_args
+from cleanrl_utils.config.rules import FREE, INHERITED, flags_with
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.store.checkpoint import checkpoint_path, load_checkpoint, stored_args
+from cleanrl_utils.store.migrate import convert_stored, may_have_been_automatic, was_automatic
 from cleanrl_utils.store.run_folder import folder_of_job
 
-A = TypeVar("A", bound=RunArgs)
+A = TypeVar("A", bound=ScriptArgs)
 
 
-def _values(args: RunArgs) -> dict[str, Any]:
+def _values(args: ScriptArgs) -> dict[str, Any]:
     return {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.init}
 
 
@@ -34,7 +33,7 @@ def _build(cls: type[A], values: Mapping[str, Any]) -> A:
     return args
 
 
-def given_flags(args: RunArgs) -> dict[str, Any]:
+def given_flags(args: ScriptArgs) -> dict[str, Any]:
     """The values that were passed or assigned, and any others that are not the default."""
     defaults = {field.name: default_of(field) for field in dataclasses.fields(args)}
     return {name: value for name, value in _values(args).items() if name in args._given or value != defaults[name]}
@@ -68,17 +67,16 @@ def resolve_args(args: A, script: str | Path, is_distributed: bool = False) -> A
         refuse_torchrun(Path(script).name)
     cls = type(args)
     given = _with_config(cls, convert(cls, given_flags(args)))
-    if isinstance(args, ScriptArgs):
-        given["automatic"] = {}
+    given["automatic"] = {}
     args = _build(cls, given)
     if args.resume is None and (folder := folder_of_job(args, job_id())) and checkpoint_path(folder).exists():
         given["resume"] = str(folder)
     if given.get("resume") is not None:
         args = _resumed(cls, given, Path(script))
-    elif source := script_args(args).init_from:
+    elif source := args.init_from:
         args = _build(cls, given | _inherited(cls, given, source))
-    if isinstance(args, ScriptArgs):  # Run keeps those that the script then fills in
-        args.automatic = args.automatic | {name: None for name, value in _values(args).items() if value is None}
+    # Run keeps those that the script then fills in.
+    args.automatic = args.automatic | {name: None for name, value in _values(args).items() if value is None}
     args._given |= given.keys()
     args.tags = tuple(dict.fromkeys([*args.tags, *environment_tags()]))
     check_args(args)
@@ -118,15 +116,14 @@ def _resumed(cls: type[A], given: dict[str, Any], script: Path) -> A:
     stored = _values(stored_args(cls, checkpoint))
     free = flags_with(cls, FREE) | {"total_timesteps"}
     automatic = was_automatic(config) & stored.keys()
-    settled = (automatic if "automatic" in config else stored.keys()) - free  # with no record, any may have been
+    settled = {name for name in stored if may_have_been_automatic(config, name)} - free
     given = {name: value for name, value in given.items() if not (value is None and name in settled)}
     if changed := [name for name in given if name in stored and name not in free and given[name] != stored[name]]:
         raise UsageError(
             f"a resumed run cannot change {_changes(changed, stored, given)}. Leave that out, or start a new run."
         )
     values = stored | dict.fromkeys(automatic & free) | given | {"resume": str(path.parent)}
-    if issubclass(cls, ScriptArgs):
-        values["automatic"] = dict.fromkeys(automatic - free)
+    values["automatic"] = dict.fromkeys(automatic - free)
     args = _build(cls, values)
     if args.num_iterations * args.batch_size < checkpoint["global_step"]:
         raise UsageError(

@@ -15,7 +15,7 @@ from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 from cleanrl_utils.base.errors import UsageError, warn
 from cleanrl_utils.base.files import file_name, read_json
 from cleanrl_utils.base.markup import shell_line
-from cleanrl_utils.config.run_args import RunArgs
+from cleanrl_utils.config.run_args import ScriptArgs
 
 SCRIPTS = Path(__file__).resolve().parents[2] / "cleanrl"
 PACKAGES = ["cleanrl-ppo", "torch", "numpy", "gymnasium", "mujoco", "dm_control", "ale-py", "envpool", "playground"]
@@ -23,11 +23,11 @@ NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 LEASE_SECONDS = 30.0
 
 
-def _prefix(args: RunArgs) -> str:
+def _prefix(args: ScriptArgs) -> str:
     return file_name(f"{args.env_id}__{args.exp_name}__{args.seed}__")
 
 
-def create_folder(args: RunArgs) -> Path:
+def create_folder(args: ScriptArgs) -> Path:
     root, stamp = Path(args.runs_dir).expanduser(), int(time.time())
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -40,7 +40,7 @@ def create_folder(args: RunArgs) -> Path:
         raise UsageError(f"cannot make a run folder in {root}: {error.strerror}. Choose another --runs-dir.") from None
 
 
-def folder_of_job(args: RunArgs, job: str | None) -> Path | None:
+def folder_of_job(args: ScriptArgs, job: str | None) -> Path | None:
     """The folder that an earlier attempt at the launcher's job left."""
     if job is not None:
         for folder in sorted(Path(args.runs_dir).expanduser().glob(glob.escape(_prefix(args)) + "*"), reverse=True):

@@ -6,11 +6,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import MAIN, RELEASE, ROOT, checkpoint_of, continuous, ppo, ppo_atari, refusal, tiny_args, tiny_run
+from helpers import DATA, MAIN, ROOT, checkpoint_of, continuous, ppo, ppo_atari, refusal, tiny_args, tiny_run
 
 from cleanrl_utils.config.descriptions import grouped
 from cleanrl_utils.config.rules import ADDITION
-from cleanrl_utils.config.run_args import RunArgs
 from cleanrl_utils.store.resolve import parse_args, resolve_args
 
 
@@ -29,10 +28,9 @@ def test_a_subclass_with_a_new_flag_trains_is_evaluated_and_resumes():
     assert checkpoint_of(Path(summary["run_dir"]))["config"]["extra"] == 2
 
 
-@pytest.mark.parametrize("base", [ppo.Args, RunArgs])
-def test_a_users_flag_may_have_one_of_our_names_or_a_mixed_type(base):
+def test_a_users_flag_may_have_one_of_our_names_or_a_mixed_type():
     fields = [("constraint", float, 0.0), ("pair", tuple[int, float], (1, 1.0))]
-    cls = dataclasses.make_dataclass("Mine", fields, bases=(base,), kw_only=True)
+    cls = dataclasses.make_dataclass("Mine", fields, bases=(ppo.Args,), kw_only=True)
     args = parsed("--constraint", "-2", "--pair", "3", "0.5", "--exp-name=a", "--total-timesteps=9999", cls=cls)
     args = resolve_args(args, MAIN)
     assert (args.constraint, args.pair) == (-2, (3, 0.5)) and type(args.pair[0]) is int
@@ -55,7 +53,7 @@ def test_what_was_automatic_resumes_and_is_decided_again_for_another_task():
 
 
 def test_bfloat16_is_decided_again_on_a_resume():
-    shutil.unpack_archive(RELEASE / "runs/ppo_atari.zip", "old")
+    shutil.unpack_archive(DATA / "e97fd0d/runs/ppo_atari.zip", "old")
     for folder in (Path("old"), tiny_run(ppo_atari, total_timesteps=32)):
         checkpoint = checkpoint_of(folder)
         checkpoint["config"]["bfloat16"] = True

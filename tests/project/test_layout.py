@@ -1,14 +1,9 @@
 """The scripts repeat each other on purpose. These tests keep the copies equal and the imports pointing one way."""
 
 import ast
-import importlib
 from collections import defaultdict
 
-import pytest
 from helpers import ROOT, SCRIPTS, python
-
-import cleanrl_utils
-from cleanrl_utils.base.old_paths import MOVED
 
 # Definitions that each script writes in its own way. Any other name that two scripts share must have one body.
 OWN = {"Args", "make_env", "Agent", "Rollout", "collect_rollout", "estimate_advantages", "Batch", "ppo_loss"}
@@ -20,7 +15,7 @@ LAYERS = [
     "run viewer tuning",
     "envs policy results diagnosis",
     "store hardware",
-    "config sweep",
+    "config spaces sweep",
     "base",
 ]
 ROW = {name: row for row, names in enumerate(LAYERS) for name in names.split()}
@@ -56,13 +51,6 @@ def test_support_code_imports_only_from_the_layers_below():
             assert package != "cleanrl", path
             if package == "cleanrl_utils" and folder != [own]:
                 assert ROW[folder[0]] > ROW[own], f"{path} imports {folder[0]}"
-
-
-@pytest.mark.parametrize("old", MOVED)
-def test_an_old_import_path_gives_the_same_module(old):
-    module = importlib.import_module(MOVED[old])
-    assert importlib.import_module(old) is module is getattr(cleanrl_utils, old.split(".")[1])
-    assert module.__name__ == module.__spec__.name == MOVED[old]
 
 
 def test_importing_the_scripts_loads_nothing_heavy_and_changes_nothing(tmp_path):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 from helpers import (
+    DATA,
     MAIN,
-    RELEASE,
     ROOT,
     SCRIPTS,
     assert_one_clean_curve,
@@ -23,12 +23,12 @@ from helpers import (
 )
 
 from cleanrl_utils import evaluate
-from cleanrl_utils.checkpoint import stored_args
-from cleanrl_utils.resolve import parse_args, resolve_args
 from cleanrl_utils.results.local_runs import local_runs
+from cleanrl_utils.store.checkpoint import stored_args
+from cleanrl_utils.store.resolve import parse_args, resolve_args
 
 
-@pytest.mark.parametrize("source", [ROOT / "tests/data/format-1", RELEASE / "runs"], ids=["early", RELEASE.name])
+@pytest.mark.parametrize("source", [ROOT / "tests/data/format-1", DATA / "e97fd0d/runs"], ids=["early", "e97fd0d"])
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_format_1_run_folders_open(name, source):
     script = SCRIPTS[name]
@@ -66,7 +66,7 @@ def test_a_run_from_before_a_flag_keeps_its_behaviour():
 
 
 def test_a_stored_run_keeps_a_default_that_was_tuned_since():
-    shutil.unpack_archive(RELEASE / "runs/ppo_continuous_action.zip", "old")
+    shutil.unpack_archive(DATA / "e97fd0d/runs/ppo_continuous_action.zip", "old")
     for flags, weight in ((["--resume", "old"], 0.01), (["--config", "old/config.json"], 0.01), ([], 0)):
         assert resolve_args(parse_args(continuous.Args, flags), MAIN).bound_coef == weight
 

@@ -26,7 +26,6 @@ from helpers import (
     ppo_atari,
     ppo_qrnn,
     refusal,
-    released_copy,
     scalars,
     summary_of,
     tiny_args,
@@ -264,11 +263,10 @@ def test_bad_input_is_refused_by_all_before_there_is_a_folder():
     assert not Path("runs").exists()
 
 
-def test_the_other_scripts_and_copies_of_the_released_ones_refuse_torchrun(monkeypatch):
+def test_the_other_scripts_refuse_torchrun(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "1")
-    copies = [released_copy(name) for name in ("ppo", "ppo_continuous_action", "ppo_atari", "ppo_qrnn")]
-    for script in [ppo, ppo_qrnn, ppo_replay, *copies]:
+    for script in [ppo, ppo_qrnn, ppo_replay]:
         assert "trains in one process" in refusal(script.train, script.Args())
     with pytest.raises(SystemExit, match="not with torchrun"):
         runpy.run_path(str(ROOT / "cleanrl/ppo_minimal.py"), run_name="__main__")

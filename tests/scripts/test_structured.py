@@ -18,8 +18,8 @@ from torch.distributions import Bernoulli, Categorical, Normal, kl_divergence
 from cleanrl import ppo_structured as script
 from cleanrl_utils import diagnose, evaluate, export, render
 from cleanrl_utils.base.errors import RunError
-from cleanrl_utils.store.masks import MaskLayout
-from cleanrl_utils.store.packed import Packed
+from cleanrl_utils.spaces.masks import MaskLayout
+from cleanrl_utils.spaces.packed import Packed
 
 EVERYTHING = {"env_id": "structured_envs:Everything", "ignore_keys": ("note",)}
 

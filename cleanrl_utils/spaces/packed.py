@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 
 from cleanrl_utils.base.errors import UsageError
-from cleanrl_utils.store.nesting import Path, leaves, name_of, pick
+from cleanrl_utils.spaces.nesting import Path, leaves, name_of, pick
 
 MASK = "action_mask"
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from cleanrl_utils.base.errors import UsageError
-from cleanrl_utils.store.packed import action_entries, as_array, choices_of
+from cleanrl_utils.spaces.packed import action_entries, as_array, choices_of
 
 
 def _is_nested(mask: Any) -> bool:

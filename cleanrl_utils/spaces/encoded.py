@@ -9,8 +9,8 @@ import torch
 from gymnasium import spaces
 
 from cleanrl_utils.base.errors import UsageError, did_you_mean
-from cleanrl_utils.store.nesting import Path, is_named, leaves, name_of, pick
-from cleanrl_utils.store.packed import Joined, Packed
+from cleanrl_utils.spaces.nesting import Path, is_named, leaves, name_of, pick
+from cleanrl_utils.spaces.packed import Joined, Packed
 
 
 def is_image(space: gym.Space) -> bool:

@@ -1,0 +1,1 @@
+"""What describes observations, actions and masks."""
