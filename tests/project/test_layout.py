@@ -10,7 +10,7 @@ OWN = {"Args", "make_env", "Agent", "Rollout", "collect_rollout", "estimate_adva
 OWN |= {"gradient_step", "update", "Policy", "load_policy", "train", "anneal", "settle_args", "Additions"}
 # A module imports from its own folder and from the rows below it.
 LAYERS = [
-    "benchmark compare evaluate render export tuner diagnose __init__",
+    "benchmark compare evaluate render export tuner diagnose runs __init__",
     "script",
     "run viewer tuning",
     "envs policy results diagnosis",
