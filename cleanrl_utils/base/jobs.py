@@ -3,11 +3,13 @@
 import json
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from cleanrl_utils.base.errors import UsageError
 
 JOB_VARIABLE = "CLEANRL_JOB_ID"  # set by the launcher: a hash of the job's command, environment and seed
 TAGS_VARIABLE = "CLEANRL_JOB_TAGS"  # a JSON list, since a tag in WANDB_TAGS cannot hold a comma
+FOLDER_VARIABLE = "CLEANRL_JOB_FOLDER_FILE"  # a file in which the launcher wants the path of the run folder
 
 
 def environment_tags() -> list[str]:
@@ -17,6 +19,11 @@ def environment_tags() -> list[str]:
 
 def job_id() -> str | None:
     return os.environ.get(JOB_VARIABLE) or None
+
+
+def tell_launcher(folder: Path) -> None:
+    if file := os.environ.get(FOLDER_VARIABLE):
+        Path(file).write_bytes(os.fsencode(folder.absolute()))
 
 
 @dataclass(frozen=True)
