@@ -11,11 +11,10 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from tyro.conf import Positional
 
 from cleanrl_utils.base.errors import UsageError, exit_on_error, warn
 from cleanrl_utils.base.progress import say
-from cleanrl_utils.config.flags import parse_flags
+from cleanrl_utils.config.flags import Positional, parse_flags
 from cleanrl_utils.diagnosis.checks import find
 from cleanrl_utils.diagnosis.history import RETURN, Finding, History, Series, figure
 from cleanrl_utils.diagnosis.returns import stretches

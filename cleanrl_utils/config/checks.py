@@ -8,17 +8,9 @@ import gymnasium as gym
 import psutil
 
 from cleanrl_utils.base.errors import UsageError
-from cleanrl_utils.config.flags import flag
-from cleanrl_utils.config.rules import Check, Layers, Range, rules_of_kind
+from cleanrl_utils.config.flags import check_ranges, flag
+from cleanrl_utils.config.rules import Check, Layers, rules_of_kind
 from cleanrl_utils.config.run_args import ScriptArgs
-
-
-def check_ranges(args: object) -> None:
-    for name, rule in rules_of_kind(type(args), Range):
-        value = getattr(args, name)
-        for item in value if isinstance(value, tuple | list) else [value]:
-            if isinstance(item, int | float) and not rule.holds(item):
-                raise UsageError(f"{flag(name)} must be {rule.expected}, not {item}.")
 
 
 def check_args(args: ScriptArgs) -> None:

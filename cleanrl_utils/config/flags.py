@@ -4,15 +4,17 @@ import argparse
 import dataclasses
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, NoReturn, TypeVar, get_type_hints
 
 from cleanrl_utils.base.errors import UsageError, did_you_mean
 from cleanrl_utils.config import descriptions
-from cleanrl_utils.config.rules import AUTO, flags_with, markers
+from cleanrl_utils.config.rules import AUTO, Range, Trait, flags_with, rules_of_kind
 from cleanrl_utils.config.values import BOOLEANS, alternatives, convert_value, takes_many
 
 T = TypeVar("T")
 VALUE = "\0"  # goes before each value, or argparse would take -1e-3 and -inf for flags
+POSITIONAL = Trait("may be given without its name")
+Positional = Annotated[T, POSITIONAL]
 
 
 def flag(name: str) -> str:
@@ -46,10 +48,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _positionals(cls: type) -> list[str]:
-    if "tyro" not in sys.modules:  # then no annotation can hold its marker
-        return []
-    (marker,) = get_args(sys.modules["tyro"].conf.Positional[str])[1:]
-    return [name for name, hint in get_type_hints(cls, include_extras=True).items() if marker in markers(hint)]
+    return sorted(flags_with(cls, POSITIONAL))
 
 
 def _is_switch(kind: Any) -> bool:
@@ -122,7 +121,17 @@ def read_flags(cls: type, argv: Sequence[str] | None = None) -> dict[str, Any]:
 
 def parse_flags(cls: type[T], argv: Sequence[str] | None = None) -> T:
     """Build a command's dataclass from its command line."""
-    return cls(**with_required(cls, read_flags(cls, argv)))
+    args = cls(**with_required(cls, read_flags(cls, argv)))
+    check_ranges(args)
+    return args
+
+
+def check_ranges(args: object) -> None:
+    for name, rule in rules_of_kind(type(args), Range):
+        value = getattr(args, name)
+        for item in value if isinstance(value, tuple | list) else [value]:
+            if isinstance(item, int | float) and not rule.holds(item):
+                raise UsageError(f"{flag(name)} must be {rule.expected}, not {item}.")
 
 
 def with_required(cls: type, given: dict[str, Any]) -> dict[str, Any]:

@@ -5,8 +5,6 @@ import re
 import shlex
 from pathlib import Path
 
-import yaml
-
 from cleanrl_utils.base.errors import RunError, UsageError, first_line, import_extra, warn
 from cleanrl_utils.base.markup import code_block
 from cleanrl_utils.config.run_args import ScriptArgs
@@ -28,13 +26,12 @@ def check_login() -> None:
 
 def model_card(checkpoint: Checkpoint) -> str:
     config, metrics = checkpoint["config"], checkpoint["metrics"]
-    header = {"library_name": "cleanrl-ppo", "pipeline_tag": "reinforcement-learning", "tags": ["ppo"]}
     results = {"env_id": config["env_id"], "steps": checkpoint["global_step"]}
     results |= {name: metrics.get(name) for name in ("train_return", "eval_return", "eval_return_std")}
     command = ["python", "-m", "cleanrl_utils.evaluate", "checkpoint.pt", "--env-id", config["env_id"]]
     command += ["--wrappers", json.dumps(config["wrappers"])] if config.get("wrappers") else []
     parts = [
-        f"---\n{yaml.safe_dump(header)}---",
+        "---\nlibrary_name: cleanrl-ppo\npipeline_tag: reinforcement-learning\ntags:\n- ppo\n---",
         "# A PPO policy",
         "Trained with cleanrl-ppo. `train_return` is the mean of the last 100 training episodes, and `eval_return` "
         "that of deterministic episodes played at the end.",

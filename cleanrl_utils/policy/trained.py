@@ -11,11 +11,11 @@ from typing import Any
 
 import gymnasium as gym
 import torch
-from tyro.conf import Positional
 
 from cleanrl_utils.base.errors import UsageError, first_line
 from cleanrl_utils.base.files import import_file
 from cleanrl_utils.config.checks import check_args, is_gymnasiums
+from cleanrl_utils.config.flags import Positional
 from cleanrl_utils.spaces.encoded import misfit
 from cleanrl_utils.store.checkpoint import Checkpoint, load_checkpoint, stored_args, stored_spaces
 from cleanrl_utils.store.run_folder import SCRIPTS, source_hash
