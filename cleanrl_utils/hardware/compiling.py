@@ -1,10 +1,7 @@
 """Compile a script's gradient step (loss, backward pass, clipping and Adam) into one graph."""
 
 import functools
-import multiprocessing
 import os
-import signal
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,14 +13,10 @@ from torch import Tensor
 from cleanrl_utils.base.errors import first_line, warn
 from cleanrl_utils.base.files import cache_folder
 from cleanrl_utils.base.progress import say
-from cleanrl_utils.base.signals import STOP_SIGNALS, end_with_parent
 from cleanrl_utils.config.run_args import ScriptArgs
-from cleanrl_utils.hardware import thread_count
 from cleanrl_utils.hardware.flat_adam import FlatAdam
 
 BREAK_EVEN_STEPS = 20_000  # gradient steps that repay a first, uncached compilation; see docs/speed.md
-PLAIN_STEPS = 4_000  # made without compiling when --compile is left on auto: about as long as the compiler takes
-PATIENCE_SECONDS = 180  # for the process that compiles ahead
 
 Metrics = dict[str, Tensor]
 
@@ -35,25 +28,17 @@ def repays_compiling(args: ScriptArgs) -> bool:
 class CompiledStep:
     """Calls `step(agent, optimizer, ...)`, compiled from the second call on. The first creates Adam's state.
 
-    With `args` that left --compile on auto, a CPU trains while a second process compiles. The compiled step rounds
-    differently, so it takes over at a fixed step, and not when it is ready: a seed still gives one result.
+    A script may pass its `args`, which make no difference.
     """
 
     def __init__(self, step: Callable[..., Metrics], args: ScriptArgs | None = None) -> None:
         self._eager = step
-        self._compiled: Callable[..., Metrics] | None = None
-        self._plain_steps = PLAIN_STEPS if args and "compile" in args.automatic else 0
-        self._has_a_spare_core = args is not None and thread_count(args) > 1
-        self._helper: Any = None
+        self._adam: FlatAdam | None = None
         self._leader = self  # of the steps that are compiled together
         self._has_begun = self._has_failed = False
 
     def __call__(self, agent: torch.nn.Module, optimizer: torch.optim.Optimizer, *inputs: Any) -> Metrics:
         if self._leader._has_failed or not optimizer.state:
-            return self._eager(agent, optimizer, *inputs)
-        if self._compiled is None and self._is_early(optimizer):
-            if self._helper is None and self._has_a_spare_core and _can_fork():
-                self._compile_ahead(agent, optimizer, *inputs)
             return self._eager(agent, optimizer, *inputs)
         try:
             return self._call_compiled(agent, optimizer, *inputs)
@@ -62,62 +47,32 @@ class CompiledStep:
             self._leader._has_failed = True
             return self._eager(agent, optimizer, *inputs)
 
-    def _is_early(self, optimizer: torch.optim.Optimizer) -> bool:
-        """By Adam's own count, which a resumed run has too."""
-        if not self._plain_steps:
-            return False
-        weights, state = next(iter(optimizer.state.items()))
-        return weights.is_cpu and state.get("step", self._plain_steps) < self._plain_steps
-
-    def _compile_ahead(self, *inputs: Any) -> None:
-        """A copy of this process makes one compiled step, which leaves the code in the compiler's cache."""
-
-        def compile_and_leave() -> None:
-            try:
-                end_with_parent()
-                for number in STOP_SIGNALS:
-                    signal.signal(number, signal.SIG_DFL)
-                sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
-                for stream in (1, 2):
-                    os.dup2(sys.stdout.fileno(), stream)
-                self._call_compiled(*inputs)
-            finally:
-                os._exit(0)  # the parent meets any fault itself, and reports it
-
-        helper = multiprocessing.get_context("fork").Process(target=compile_and_leave, daemon=True)
-        helper.start()
-        self._helper = helper
-
-    def _compile(self, optimizer: torch.optim.Optimizer) -> Callable[..., Metrics]:
-        self._adam = FlatAdam(optimizer)
+    def _compile(self, adam: FlatAdam) -> None:
         if not self._leader._has_begun:
             self._leader._has_begun = True
             say("Compiling the update. Later runs of the same sizes reuse it; --no-compile skips it.")
             _keep_cache_between_boots()
             _trace_norms_one_by_one()
             torch.compiler.reset()  # or a process that trains many agents would meet the limit on recompiling
-        if self._helper is not None:
-            self._helper.join(PATIENCE_SECONDS)
-            self._helper.kill()
-        optimizer.zero_grad()
-        self._on_gpu = optimizer.param_groups[0]["params"][0].is_cuda
+        adam.zero_grad()
+        self._on_gpu = adam.tensors()[0].is_cuda
         options: dict[str, Any] = {
             "fallback_random": True,  # the same random numbers as without compiling
             "cpp.use_decompose_tanh": True,  # tanh by way of exp, which is several times faster on a CPU
             "size_asserts": False,  # the guards have checked every size already
             "triton.cudagraphs": self._on_gpu,
         }
-        compiled = torch.compile(self._eager, fullgraph=True, dynamic=False, options=options)
+        self._compiled = torch.compile(self._eager, fullgraph=True, dynamic=False, options=options)
         # Neither has a public name. Should one go, the run says so and trains without compiling.
         torch._dynamo.config.trace_autograd_ops = True  # follow loss.backward()
-        for tensor in self._adam.tensors():
+        for tensor in adam.tensors():
             torch._dynamo.mark_static_address(tensor)  # lets a CUDA graph update it in place
-        return compiled
 
     def _call_compiled(self, agent: torch.nn.Module, optimizer: torch.optim.Optimizer, *inputs: Any) -> Metrics:
-        if self._compiled is None:
-            self._compiled = self._compile(optimizer)
-        self._adam.follow(optimizer)
+        if self._adam is None or not self._adam.stands_for(optimizer):
+            self._adam = FlatAdam(optimizer)
+            self._compile(self._adam)
+        self._adam.take_rates()
         if self._on_gpu:
             torch.compiler.cudagraph_mark_step_begin()
             metrics = self._compiled(agent, self._adam, *inputs)
@@ -145,13 +100,6 @@ def _trace_norms_one_by_one() -> None:
         if error_if_nonfinite and not total.isfinite():
             raise RuntimeError("the gradient's norm is not finite")
         return total
-
-
-def _can_fork() -> bool:
-    """Neither OpenMP's threads nor JAX's survive a fork, and a copy must not speak for one of torchrun's processes."""
-    is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
-    may_have_children = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    return may_have_children and is_alone and torch.get_num_threads() == 1 and "jax" not in sys.modules
 
 
 def _keep_cache_between_boots() -> None:

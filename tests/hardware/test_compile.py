@@ -1,10 +1,7 @@
 """--compile gives the eager result, and gets out of the way where it cannot work."""
 
 import copy
-import os
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,14 +13,12 @@ from helpers import (
     environment,
     only_run,
     python,
-    same_weights,
     tiny_flags,
     tiny_run,
 )
 
 from cleanrl import ppo_structured
-from cleanrl_utils.hardware import compiling
-from cleanrl_utils.hardware.compiling import repays_compiling
+from cleanrl_utils.hardware.compiling import CompiledStep, repays_compiling
 from cleanrl_utils.hardware.flat_adam import FlatAdam
 
 VARIANTS = {"constraint": ("clip", "kl", "opt"), "barron_alpha_c": (1.5, 1), "rpo_alpha": 0.1, "clip_vloss": True}
@@ -61,36 +56,51 @@ def test_flat_adam_makes_the_steps_of_torch_and_keeps_its_state(kind):
         if step == 1:
             flat = FlatAdam(ours)
         if 1 <= step < 5:
-            flat.follow(ours)
+            flat.take_rates()
         (flat if step < 5 else ours).step()  # the last is torch's again, as after a failure of the compiler
         theirs.step()
     torch.testing.assert_close(*(network.state_dict() for network in networks))
     torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-def test_on_auto_another_process_compiles_and_the_switch_is_at_a_fixed_step(monkeypatch):
-    def compile(step, **_):
-        def compiled(agent, adam, *inputs):
-            with open("calls", "a") as calls:
-                print(int(os.getpid() == parent), int(adam.groups[0].steps[0]), file=calls)
-            return step(agent, adam, *inputs)
+class Extended(torch.nn.Module):
+    """What a user may make of an agent: a normaliser inside it, and networks that learn only at times."""
 
-        return compiled
+    def __init__(self):
+        super().__init__()
+        self.body, self.late, self.seldom, self.added = (torch.nn.Linear(2, 1) for _ in range(4))
+        self.mean, self.scale = (torch.nn.Buffer(torch.ones(2, dtype=torch.float64)) for _ in range(2))
 
-    parent = os.getpid()
-    monkeypatch.setattr(torch, "compile", compile)
-    monkeypatch.setattr(continuous, "repays_compiling", lambda _: True)
-    monkeypatch.setattr(compiling, "PLAIN_STEPS", 10)
-    monkeypatch.delitem(sys.modules, "jax", raising=False)
-    two_cores = tiny_run(num_threads=2)
-    assert Path("calls").read_text() == "0 1\n1 10\n1 11\n"
-    Path("calls").unlink()
-    assert same_weights(two_cores, tiny_run(num_threads=1))
-    assert Path("calls").read_text() == "1 10\n1 11\n"
-    Path("calls").unlink()
-    continuous.train(continuous.Args(resume=str(two_cores), total_timesteps=128))
-    assert Path("calls").read_text().startswith("1 12\n")
+
+def extended_step(agent, optimizer, rows, names):
+    rows = ((rows - agent.mean) / agent.scale).float()
+    loss = sum(getattr(agent, name)(rows).square().mean() for name in names)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return {"loss": loss.detach()}
+
+
+def test_a_compiled_step_trains_all_that_the_optimiser_holds_and_follows_the_buffers(monkeypatch, capsys):
+    compile = torch.compile
+    monkeypatch.setattr("torch._dynamo.config.trace_autograd_ops", False)  # as it is to be left
+    monkeypatch.setattr(torch, "compile", lambda step, options, **rest: compile(step, backend="eager", **rest))
+    uses = [("body", "seldom")] * 3 + [("body", "late")] + [("body", "seldom", "late", "added")] * 2
+    rows, first, results = torch.randn(len(uses), 8, 2), Extended(), []
+    for step in (extended_step, CompiledStep(extended_step)):
+        agent = copy.deepcopy(first)
+        groups = [[*agent.body.parameters(), *agent.seldom.parameters()], [*agent.late.parameters()]]
+        optimizer = torch.optim.Adam([{"params": group} for group in groups], lr=0.1, fused=True)
+        for index, names in enumerate(uses):
+            if index == 4:
+                optimizer.add_param_group({"params": agent.added.parameters(), "lr": 0.03})
+            agent.mean.add_(0.5)
+            agent.scale = agent.scale * 1.5
+            step(agent, optimizer, rows[index], names)
+        results.append([agent.state_dict(), optimizer.state_dict()["state"]])
+    assert "without --compile" not in capsys.readouterr().err
+    torch.testing.assert_close(*results)
+    assert not any(map(torch.equal, first.parameters(), agent.parameters()))
 
 
 def test_without_a_compiler_it_says_so_in_one_line_and_trains(tmp_path):
