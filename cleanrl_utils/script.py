@@ -25,15 +25,10 @@ from cleanrl_utils.envs.own_code import Factory
 from cleanrl_utils.envs.packing import pack
 from cleanrl_utils.envs.registry import is_atari
 from cleanrl_utils.envs.vector import Envs, without_idle
-from cleanrl_utils.hardware import (
-    choose_device,
-    configure_torch,
-    has_fast_bfloat16,
-    place,
-    ranks,
-    torch_as_found,
-)
+from cleanrl_utils.hardware import ranks
 from cleanrl_utils.hardware.compiling import CompiledStep, compiled_together, repays_compiling
+from cleanrl_utils.hardware.devices import choose_device, has_fast_bfloat16, place
+from cleanrl_utils.hardware.torch_settings import configure_torch, torch_as_found
 from cleanrl_utils.policy.acting import ActorInputs, TrainedPolicy
 from cleanrl_utils.policy.structured import StructuredPolicy
 from cleanrl_utils.run import Run, Summary

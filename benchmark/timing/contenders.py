@@ -274,7 +274,7 @@ def scan(_env_id: str, turns: Turns, kind: str, width: int) -> None:
     import torch
 
     from cleanrl import ppo_qrnn
-    from cleanrl_utils.hardware import keep_freed_memory
+    from cleanrl_utils.hardware.torch_settings import keep_freed_memory
 
     keep_freed_memory()  # as in training
     device = "cuda" if os.environ.get("SPEED_ON_GPU") else "cpu"

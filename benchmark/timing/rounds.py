@@ -236,7 +236,7 @@ def gpu_name() -> str:
     import torch
 
     from cleanrl_utils.config.run_args import ScriptArgs
-    from cleanrl_utils.hardware import choose_device
+    from cleanrl_utils.hardware.devices import choose_device
 
     if choose_device(ScriptArgs()).type != "cuda":
         raise UsageError(f"torch {torch.__version__} finds no CUDA GPU that it can use. Install a CUDA build of it.")

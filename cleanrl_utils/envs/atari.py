@@ -12,7 +12,7 @@ from cleanrl_utils.config.checks import check_memory
 from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.registry import find_spec, is_atari
 from cleanrl_utils.envs.vector import Envs, SingleEnv, Step
-from cleanrl_utils.hardware import thread_count
+from cleanrl_utils.hardware.cores import thread_count
 
 GAME_OPTIONS = ("full_action_space", "max_num_frames_per_episode")
 SERVE_AGAIN_STEPS = 128

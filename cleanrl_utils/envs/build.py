@@ -24,7 +24,7 @@ from cleanrl_utils.envs.packing import Pack, PackedVectorEnvs
 from cleanrl_utils.envs.registry import NEEDS_OPENGL_TO_RESET, is_atari, is_safe_to_fork, make_gym_env
 from cleanrl_utils.envs.vector import Envs, SingleEnv
 from cleanrl_utils.envs.vector_envs import OneOfVector, VectorEnvs
-from cleanrl_utils.hardware import thread_count
+from cleanrl_utils.hardware.cores import thread_count
 from cleanrl_utils.hardware.opengl import load_triton_first
 from cleanrl_utils.spaces.encoded import visible_columns
 from cleanrl_utils.spaces.packed import Packed

@@ -15,7 +15,7 @@ from cleanrl_utils.base.info import info_value, stack_info
 from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.registry import make_gym_env
 from cleanrl_utils.envs.vector import Envs, SingleEnv, Step
-from cleanrl_utils.hardware import thread_count
+from cleanrl_utils.hardware.cores import thread_count
 from cleanrl_utils.hardware.opengl import ensure_opengl
 from cleanrl_utils.spaces.encoded import Encoded
 

@@ -24,7 +24,7 @@ from cleanrl_utils.base.files import cache_folder
 from cleanrl_utils.base.info import stack_info
 from cleanrl_utils.base.progress import say
 from cleanrl_utils.envs.vector import Envs, SingleEnv, Step
-from cleanrl_utils.hardware import thread_count
+from cleanrl_utils.hardware.cores import thread_count
 from cleanrl_utils.hardware.opengl import ensure_opengl, render_quickly
 from cleanrl_utils.spaces.encoded import Encoded
 

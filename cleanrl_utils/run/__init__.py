@@ -19,7 +19,9 @@ from cleanrl_utils.base.signals import StopSignals
 from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.tally import Tally
 from cleanrl_utils.envs.vector import Envs, Episode
-from cleanrl_utils.hardware import ranks, thread_count, why_there
+from cleanrl_utils.hardware import ranks
+from cleanrl_utils.hardware.cores import thread_count
+from cleanrl_utils.hardware.devices import why_there
 from cleanrl_utils.policy import hub
 from cleanrl_utils.policy.evaluation import Evaluation
 from cleanrl_utils.run import console, stopping

@@ -11,8 +11,8 @@ import torch
 from helpers import checkpoint_of, continuous, ppo_atari, python, same_weights, tiny_run
 
 from cleanrl import ppo_structured
-from cleanrl_utils import hardware
 from cleanrl_utils.base import seeding
+from cleanrl_utils.hardware import cores, devices
 from cleanrl_utils.store.resolve import parse_args, resolve_args
 
 HERE, TORCH = Path(__file__).parent, Path(torch.__file__).parent
@@ -35,12 +35,12 @@ def test_on_a_pretend_gpu_every_script_trains_as_on_the_cpu_and_each_compiled_st
 def gpu(monkeypatch):
     """A machine on which a GPU is found. Nothing is moved to it."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(hardware, "_tried", torch.device)
+    monkeypatch.setattr(devices, "_tried", torch.device)
     convert = torch.nn.Module.to
     monkeypatch.setattr(torch.nn.Module, "to", lambda self, *device, **rest: self if device else convert(self, **rest))
-    hardware._gpu_works.cache_clear()
+    devices._gpu_works.cache_clear()
     yield
-    hardware._gpu_works.cache_clear()
+    devices._gpu_works.cache_clear()
 
 
 def placed(flags, script=continuous, simulator="cpu"):
@@ -49,7 +49,7 @@ def placed(flags, script=continuous, simulator="cpu"):
     if script is ppo_atari:
         spaces = gym.spaces.Box(0, 255, (4, 84, 84), "uint8"), gym.spaces.Discrete(4)
     agent = script.Agent(*spaces, args)
-    return agent, args, hardware.place(agent, args, simulator).type
+    return agent, args, devices.place(agent, args, simulator).type
 
 
 @pytest.mark.parametrize(
@@ -72,18 +72,18 @@ def test_the_work_chooses_the_device_and_the_threads(gpu, flags, options, device
 
 
 def test_a_large_table_is_no_work(gpu):
-    assert hardware.place(torch.nn.Embedding(100_000, 32), continuous.Args()).type == "cpu"
+    assert devices.place(torch.nn.Embedding(100_000, 32), continuous.Args()).type == "cpu"
 
 
 def test_it_says_why_a_gpu_is_left_idle(gpu):
-    assert "too small" in hardware.why_there(*placed("")[:2], "cpu")
+    assert "too small" in devices.why_there(*placed("")[:2], "cpu")
 
 
 def test_a_gpu_without_kernels_costs_one_line(gpu, monkeypatch, capsys):
     def fail(_device):
         raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nMore advice")
 
-    monkeypatch.setattr(hardware, "_tried", fail)
+    monkeypatch.setattr(devices, "_tried", fail)
     assert [placed("--cuda")[2], placed("", ppo_atari)[2]] == ["cpu", "cpu"]
     (line,) = capsys.readouterr().err.splitlines()
     assert "no kernel image" in line
@@ -117,5 +117,5 @@ def test_the_generator_of_mps_is_saved_and_restored(monkeypatch):
 
 def test_the_default_number_of_cores_grows_with_the_environments(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr(hardware, "available_cores", lambda: 32)
-    assert [hardware.thread_count(continuous.Args(num_envs=count)) for count in (2, 16, 64, 4096)] == [4, 4, 16, 32]
+    monkeypatch.setattr(cores, "available_cores", lambda: 32)
+    assert [cores.thread_count(continuous.Args(num_envs=count)) for count in (2, 16, 64, 4096)] == [4, 4, 16, 32]
