@@ -18,16 +18,18 @@ from cleanrl_utils.base.markup import shell_line
 from cleanrl_utils.base.progress import say
 from cleanrl_utils.base.signals import StopSignals
 from cleanrl_utils.config.flags import flag, parse_flags
-from cleanrl_utils.sweep.grid import make_arms, split_words
+from cleanrl_utils.config.rules import Limit, NonNegativeInt, PositiveInt
+from cleanrl_utils.sweep.grid import make_arms, read_axes, split_words
 from cleanrl_utils.sweep.history import code_warnings, is_done
 from cleanrl_utils.sweep.job import Job, Settings, search_path
 from cleanrl_utils.sweep.local import run_locally
 from cleanrl_utils.sweep.resources import job_resources
-from cleanrl_utils.sweep.resources import minutes as minutes  # released from here
 from cleanrl_utils.sweep.slurm import check_slurm, max_array_size, run_on_slurm
 from cleanrl_utils.sweep.suites import CLASSIC_DISCRETE, SUITES
 from cleanrl_utils.sweep.template import fill_template, submit_script, template_arrays
 from cleanrl_utils.sweep.view import report
+
+MOST_JOBS = 100_000
 
 
 @dataclass(kw_only=True)
@@ -39,41 +41,35 @@ class Args:
     grid: tuple[str, ...] = ()  # flags to vary, as learning-rate=3e-4,1e-3 gamma=0.99,0.995: every combination runs
     env_ids: tuple[str, ...] = ()  # environments to run
     suite: Literal["mujoco", "dm_control", "atari", "classic"] | None = None  # adds a named set of environments
-    num_seeds: int = 3  # seeds for each environment
-    start_seed: int = 1  # the first seed
-    workers: int = 0  # jobs at once; 0 only prints the commands
+    num_seeds: PositiveInt = 3  # seeds for each environment
+    start_seed: NonNegativeInt = 1  # the first seed
+    workers: NonNegativeInt = 0  # jobs at once; 0 only prints the commands
     auto_tag: bool = True  # tag the runs with git's description and commit
-    retries: int = 0  # further attempts at a job that fails
-    timeout: float | None = None  # seconds that one attempt may take
+    retries: NonNegativeInt = 0  # further attempts at a job that fails
+    timeout: Limit | None = None  # seconds that one attempt may take
     log_dir: str = "runs/.benchmark"  # folder of each job's log and state
     executor: Literal["local", "slurm"] = "local"  # where the jobs run
 
     slurm_partition: str | None = None  # Slurm partition
     slurm_account: str | None = None  # Slurm account
-    slurm_cpus: int | None = None  # cores for each task of a job; by default 1
-    slurm_gpus: int | None = None  # GPUs for each task of a job
+    slurm_cpus: PositiveInt | None = None  # cores for each task of a job; by default 1
+    slurm_gpus: NonNegativeInt | None = None  # GPUs for each task of a job
     slurm_mem: str | None = None  # memory for each node of a job, such as 4G
     slurm_time: str = "24:00:00"  # time for each job: minutes, H:MM:SS or D-H:MM:SS
     slurm_template_path: str | None = None  # submit this script template instead, as CleanRL does
-    slurm_gpus_per_task: int | None = None  # CleanRL's name for --slurm-gpus
-    slurm_total_cpus: int | None = None  # cores for each job, over all its tasks
-    slurm_ntasks: int = 1  # tasks in each job, each a process of one run; at least one on each node
-    slurm_nodes: int | None = None  # nodes for each job
+    slurm_gpus_per_task: NonNegativeInt | None = None  # CleanRL's name for --slurm-gpus
+    slurm_total_cpus: PositiveInt | None = None  # cores for each job, over all its tasks
+    slurm_ntasks: PositiveInt = 1  # tasks in each job, each a process of one run; at least one on each node
+    slurm_nodes: PositiveInt | None = None  # nodes for each job
 
 
 def check(args: Args) -> None:
     if args.command is None and not args.commands:
         raise UsageError('--command is missing. Try --command "python cleanrl/ppo_continuous_action.py".')
-    lowest = dict.fromkeys(["num_seeds", "slurm_cpus", "slurm_total_cpus", "slurm_ntasks", "slurm_nodes"], 1)
-    lowest |= dict.fromkeys(["start_seed", "workers", "retries", "slurm_gpus", "slurm_gpus_per_task"], 0)
+    on_slurm = args.executor == "slurm" or args.slurm_template_path
     for name, value in asdict(args).items():
-        if name in lowest and value is not None and value < lowest[name]:
-            raise UsageError(f"{flag(name)} must be {lowest[name]} or more, not {value}.")
-        on_slurm = args.executor == "slurm" or args.slurm_template_path
         if name.startswith("slurm_") and value != getattr(Args, name) and not on_slurm:
             raise UsageError(f"{flag(name)} needs --executor slurm, or --slurm-template-path.")
-    if args.timeout is not None and not args.timeout > 0:
-        raise UsageError(f"--timeout must be above 0 seconds, not {args.timeout}.")
     if not args.env_ids and not args.suite:
         raise UsageError("there is nothing to run. Give --env-ids, or --suite.")
     if args.slurm_template_path:
@@ -108,10 +104,18 @@ def make_jobs(args: Args) -> list[Job]:
     starts_ranks = any(Path(word).name in ("torchrun", "torch.distributed.run") for words in commands for word in words)
     if starts_ranks and _tasks(args) > 1 and not args.slurm_template_path:
         raise UsageError("each Slurm task is one process of the run already. In --command, put python for torchrun.")
+    axes = read_axes(args.grid, "--grid")
+    combinations = math.prod(map(len, axes.values()))
+    count = combinations * args.num_seeds * sum(len(_env_ids(args, command)) for command in commands)
+    if count > MOST_JOBS:
+        raise UsageError(
+            f"this is {count:,} jobs, from {combinations:,} combinations of --grid and --num-seeds {args.num_seeds}, "
+            f"and the limit is {MOST_JOBS:,}. Give fewer, or search the values with python -m cleanrl_utils.tuner."
+        )
     folder = Path(args.log_dir).expanduser().absolute()
     return [
         Job(arm.command, env_id, seed, folder, arm.label)
-        for arm in make_arms(commands, args.grid)
+        for arm in make_arms(commands, axes)
         for env_id in _env_ids(args, arm.command)
         for seed in range(args.start_seed, args.start_seed + args.num_seeds)
     ]

@@ -39,7 +39,7 @@ with open("calls.jsonl", "a") as calls:
 folder = Path(args.runs_dir, f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns()}")
 folder.mkdir(parents=True)
 (folder / "config.json").write_text(json.dumps(vars(args)))
-print(f"Run folder: {folder}", flush=True)
+Path(os.environ["CLEANRL_JOB_FOLDER_FILE"]).write_text(str(folder.absolute()))
 started = time.monotonic()
 best = (10 - (args.x - 1) ** 2) * (100 if args.env_id == "Big" else 1)
 for episode in range(1, 21):

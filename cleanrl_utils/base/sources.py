@@ -6,11 +6,13 @@ Nothing is imported to find them. Installed packages and `cleanrl_utils` are lef
 import ast
 import hashlib
 import importlib.util
+import os
 import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 SUPPORT = Path(__file__).resolve().parents[1]
@@ -60,7 +62,7 @@ def _files_under(root: Path, module: str) -> list[Path]:
     parts = module.split(".")
     stems = [root.joinpath(*parts[: count + 1]) for count in range(len(parts))]
     candidates = [path for stem in stems for path in (stem / "__init__.py", Path(f"{stem}.py"))]
-    return [path.resolve() for path in candidates if path.is_file()]
+    return [path.resolve() for path in candidates if os.path.isfile(path)]
 
 
 def _import_roots(module: str) -> list[Path]:
@@ -78,7 +80,7 @@ def _import_roots(module: str) -> list[Path]:
 def _files_of(source: str, beside: Path | None = None) -> list[Path]:
     """`beside` is the folder of the file that imports it."""
     if source.endswith(".py"):
-        found = [Path(source).expanduser().resolve()]
+        found = [Path(os.path.expanduser(source)).resolve()]
     elif not all(part.isidentifier() for part in source.split(".")):
         found = []
     elif source == "__main__" or source.startswith("users_file_"):  # no search would find these
@@ -86,24 +88,30 @@ def _files_of(source: str, beside: Path | None = None) -> list[Path]:
     else:
         roots = [*([beside] if beside else []), *_import_roots(source)]
         found = next(filter(None, (_files_under(root, source) for root in roots)), [])
-    return [path for path in found if path.is_file() and _is_own(path)]
+    return [path for path in found if os.path.isfile(path) and _is_own(path)]
+
+
+@lru_cache(maxsize=1024)
+def _imports(source: bytes) -> list[tuple[int, str]]:
+    """Each name that may be a module, after the number of dots that a relative import puts before it."""
+    found: list[tuple[int, str]] = []
+    with suppress(SyntaxError, ValueError):  # running it will show the error
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                found += [(0, alias.name) for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                found += [(node.level, f"{node.module or ''}.{alias.name}".strip(".*")) for alias in node.names]
+            elif isinstance(node, ast.Constant) and (entry_point := ENTRY_POINT.fullmatch(str(node.value))):
+                found.append((0, entry_point[1]))
+    return found
 
 
 def _imported_by(path: Path) -> Iterator[Path]:
-    nodes: list[ast.AST] = []
-    with suppress(SyntaxError, ValueError):  # running it will show the error
-        nodes = list(ast.walk(ast.parse(path.read_bytes())))
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            yield from (file for alias in node.names for file in _files_of(alias.name, path.parent))
-        elif isinstance(node, ast.ImportFrom):
-            for module in (".".join(filter(None, [node.module, alias.name.strip("*")])) for alias in node.names):
-                if node.level:
-                    yield from _files_under(path.parent.joinpath(*[".."] * (node.level - 1)), module)
-                else:
-                    yield from _files_of(module, path.parent)
-        elif isinstance(node, ast.Constant) and (entry_point := ENTRY_POINT.fullmatch(str(node.value))):
-            yield from _files_of(entry_point[1], path.parent)
+    for dots, module in _imports(path.read_bytes()):
+        if dots:
+            yield from _files_under(path.parent.joinpath(*[".."] * (dots - 1)), module)
+        else:
+            yield from _files_of(module, path.parent)
 
 
 def _with_imports(start: Iterable[Path]) -> list[Path]:

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -68,8 +68,7 @@ def read_axes(entries: Sequence[str], flag: str) -> dict[str, list[str]]:
     return axes
 
 
-def make_arms(commands: Sequence[tuple[str, ...]], grid: Sequence[str]) -> list[Arm]:
-    axes = read_axes(grid, "--grid")
+def make_arms(commands: Sequence[tuple[str, ...]], axes: Mapping[str, Sequence[str]]) -> list[Arm]:
     arms = []
     for number, command in enumerate(commands, 1):
         for values in product(*axes.values()):

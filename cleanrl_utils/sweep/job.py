@@ -9,18 +9,21 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 from cleanrl_utils.base.files import file_name, read_json, write_json
-from cleanrl_utils.base.jobs import JOB_VARIABLE, TAGS_VARIABLE
+from cleanrl_utils.base.jobs import FOLDER_VARIABLE, JOB_VARIABLE, TAGS_VARIABLE
 from cleanrl_utils.base.progress import say
 from cleanrl_utils.sweep import processes, traces
 
 GRACE_SECONDS = 15  # between SIGTERM, on which our scripts save a checkpoint, and SIGKILL
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# What belongs to the launcher's own W&B run, Slurm array or view of the queue, and would mislead what it starts.
+NOT_INHERITED = ("WANDB_SERVICE", "WANDB_RUN_ID", "SLURM_ARRAY_", "SQUEUE_", "SCANCEL_")
 KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")))
 
 
@@ -63,8 +66,10 @@ class Job:
     def run_folder(self) -> Path | None:
         """The folder that its last attempt writes or wrote, if that can be found."""
         state = self.state()
-        folder = state.get("run_dir") or traces.announced_folder(self.path(".log"))
-        if folder is None and "started" in state:
+        folder = state.get("run_dir")
+        with suppress(OSError):
+            folder = folder or os.fsdecode(self.path(".folder").read_bytes())
+        if not folder and "started" in state:
             folder = traces.folder_by_name(self.argv, since=state["started"])
         return Path(folder) if folder and Path(folder).is_dir() else None
 
@@ -85,15 +90,28 @@ class Settings:
     timeout: float | None = None
 
     def environment(self) -> dict[str, str]:
-        variables = dict.fromkeys(THREAD_VARIABLES, str(self.threads)) | dict(os.environ)
+        variables = dict.fromkeys(THREAD_VARIABLES, str(self.threads)) | inherited_variables()
         variables |= {"PATH": search_path(), "PYTHONUNBUFFERED": "1", TAGS_VARIABLE: json.dumps(list(self.tags))}
         tags = [os.environ.get("WANDB_TAGS", ""), *(tag for tag in self.tags if "," not in tag)]
         return variables | ({"WANDB_TAGS": ",".join(filter(None, tags))} if any(tags) else {})
 
 
+def inherited_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
+
+
 def search_path() -> str:
     """`python` in a command is the launcher's own, whether or not its virtual environment is activated."""
     return os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+
+
+def start(job: Job, prefix: Sequence[str], log: IO[bytes], variables: dict[str, str]) -> subprocess.Popen:
+    """Its command, after `prefix`, in a process group of its own."""
+    variables = variables | {JOB_VARIABLE: job.id, FOLDER_VARIABLE: str(job.path(".folder").absolute())}
+    command = [*prefix, *job.argv]
+    return subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=variables, start_new_session=True
+    )
 
 
 def execute(
@@ -186,14 +204,7 @@ def _attempt(
     details = {"started": started, "attempt": attempt, "tags": list(settings.tags), "code": traces.code_of(job.argv)}
     job.set_state("running", **details)
     try:
-        keeper = subprocess.Popen(
-            [*KEEPER, outcome, *wrapper, *job.argv],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env=settings.environment() | variables | {JOB_VARIABLE: job.id},
-            start_new_session=True,
-        )
+        keeper = start(job, [*KEEPER, str(outcome), *wrapper], log, settings.environment() | variables)
     except OSError as error:
         return f"could not start: {error}"
     try:

@@ -14,7 +14,7 @@ from cleanrl_utils.base.errors import UsageError, import_extra
 from cleanrl_utils.base.files import read_json, write_json
 from cleanrl_utils.base.progress import say
 from cleanrl_utils.base.signals import StopSignals
-from cleanrl_utils.sweep.job import Job, Settings, execute
+from cleanrl_utils.sweep.job import Job, Settings, execute, inherited_variables
 from cleanrl_utils.sweep.tasks import follow, rank_variables
 from cleanrl_utils.sweep.view import View
 
@@ -28,17 +28,19 @@ def check_slurm() -> None:
         raise UsageError(f"{missing[0]} is not on the PATH. Run this on a Slurm login node, or use --executor local.")
 
 
+def _ask_slurm(*command: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, capture_output=True, text=True, env=inherited_variables(), start_new_session=True)
+
+
 def _queue() -> dict[str, str] | None:
     """The state of each of this user's array tasks, or None if Slurm does not answer. `sacct` needs a database."""
-    command = ["squeue", "--all", "--noheader", "--array", "--format=%i %T", f"--user={os.getuid()}"]
-    result = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
+    result = _ask_slurm("squeue", "--all", "--noheader", "--array", "--format=%i %T", f"--user={os.getuid()}")
     return None if result.returncode else dict(line.split()[:2] for line in result.stdout.splitlines())
 
 
 def max_array_size() -> int:
     """The most tasks that this cluster takes in one array. Slurm's default stands in if it does not say."""
-    command = ["scontrol", "show", "config"]
-    config = subprocess.run(command, capture_output=True, text=True).stdout if shutil.which("scontrol") else ""
+    config = _ask_slurm("scontrol", "show", "config").stdout if shutil.which("scontrol") else ""
     limits = re.findall(r"(?:MaxArraySize|max_array_tasks)\s*=\s*(\d+)", config)
     return max(1, min(map(int, limits), default=1001))
 
@@ -114,6 +116,9 @@ class SlurmPool:
             array_parallelism=self._workers,
             signal_delay_s=min(90, self._resources["time"] * 15),
             additional_parameters={"requeue": True},
+            srun_args=[f"--cpus-per-task={self._resources['cpus_per_task']}"],  # Slurm 22.05 does not pass it on
+            # submitit would take a single job for a task of the array that this launcher runs in.
+            setup=["unset ${!SLURM_ARRAY_@}"] if len(jobs) == 1 else None,
             dependency=f"afterany:{after}" if after else None,
             **{"ntasks_per_node": 1} | self._resources,
         )
@@ -131,7 +136,7 @@ class SlurmPool:
     def cancel(self, jobs: Sequence[Job]) -> None:
         if new := [job for job in jobs if job in self._tasks and job not in self._cancelled]:
             tasks = [self._tasks[job] for job in reversed(new)]  # the waiting ones first
-            subprocess.run(["scancel", *tasks], capture_output=True, start_new_session=True)
+            _ask_slurm("scancel", *tasks)
             self._cancelled.update(new)
 
     def active(self) -> set[Job]:

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from cleanrl_utils.base.errors import import_extra
-from cleanrl_utils.base.jobs import JOB_VARIABLE
 from cleanrl_utils.sweep import processes
-from cleanrl_utils.sweep.job import GRACE_SECONDS, Job, Settings
+from cleanrl_utils.sweep.job import GRACE_SECONDS, Job, Settings, start
 
 
 def rank_variables(attempt: int) -> dict[str, str]:
@@ -37,14 +36,7 @@ def follow(job: Job, settings: Settings, stop: threading.Event, wrapper: Sequenc
         for attempt in range(1, settings.retries + 2):
             if is_over(0):
                 return
-            process = subprocess.Popen(
-                [*wrapper, *job.argv],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=settings.environment() | rank_variables(attempt) | {JOB_VARIABLE: job.id},
-                start_new_session=True,
-            )
+            process = start(job, wrapper, log, settings.environment() | rank_variables(attempt))
             try:
                 while process.poll() is None and not is_over(0.5):
                     pass

@@ -4,15 +4,15 @@ import glob
 import hashlib
 import os
 import re
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-CODE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml", ".json")
-PROJECT = Path(__file__).resolve().parents[2]
-FOLDER_LINE = re.compile(r"(?:Run folder|Resuming): (.+)|(.+) is already finished\. .*")  # as `Run` prints them
+from cleanrl_utils.base.sources import named_files
+
+OTHER_CODE = (".sh", ".yaml", ".yml", ".toml", ".json")
+MENTION = re.compile(r"[\w./~-]+\.py\b|[A-Za-z_][\w.]*(?=[.:][A-Za-z_])")  # file.py, module:Name or module.Name
 
 
 def _words(argv: Sequence[str]) -> list[str]:
@@ -25,42 +25,33 @@ def _value_of(flag: str, argv: Sequence[str]) -> str | None:
     return values[-1] if values else None
 
 
-def _named_files(argv: Sequence[str]) -> Iterator[tuple[str, Path]]:
-    """Scripts, config files, the module after -m, and the module or file of an environment. Nothing is imported."""
+def _files_behind(argv: Sequence[str]) -> Iterator[Path]:
     for before, word in pairwise(["", *_words(argv)]):
-        name = word.rpartition(":")[0] if before == "--env-id" else word
-        if name.lower().endswith(CODE_SUFFIXES):
-            yield name, Path(os.path.expanduser(name))
-        elif name and before in ("-m", "--env-id"):
-            relative = name.replace(".", "/") + ".py"
-            yield from ((relative, Path(root, relative)) for root in ("", *sys.path, str(PROJECT)))
+        text = word
+        if word.lower().endswith(OTHER_CODE) and os.path.isfile(path := os.path.expanduser(word)):
+            yield Path(path).resolve()
+            text = Path(path).read_text("utf-8", "replace")  # a config may name wrappers
+        source = word.rpartition(":")[0] or word
+        yield from named_files([source] if before == "-m" or source.endswith(".py") else MENTION.findall(text))
 
 
-def code_of(argv: Sequence[str]) -> dict[str, str]:
-    """The SHA-256 of each file that a command names."""
-    hashes: dict[str, str] = {}
-    for name, path in _named_files(argv):
-        with suppress(OSError):
-            if name not in hashes and path.is_file():
-                hashes[name] = hashlib.sha256(path.read_bytes()).hexdigest()
-    return hashes
+def _hash(path: Path | str) -> str | None:
+    with suppress(OSError):
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    return None
 
 
-def code_kept_in(folder: Path, argv: Sequence[str]) -> dict[str, str]:
-    """As `code_of`, from the copy of its script that a run folder holds."""
-    copies = {name: str(folder / path.name) for name, path in _named_files(argv) if name.endswith(".py")}
-    hashes = code_of(list(copies.values()))
-    return {name: hashes[copy] for name, copy in copies.items() if copy in hashes}
+def code_of(argv: Sequence[str]) -> dict[str, str | None]:
+    """The SHA-256 of each script, config, environment and wrapper that a command names, and of what those import."""
+    here = Path.cwd()
+    return {
+        str(path.relative_to(here) if path.is_relative_to(here) else path): _hash(path) for path in _files_behind(argv)
+    }
 
 
-def announced_folder(log: Path) -> Path | None:
-    """The run folder that one of our scripts named last in a job's log."""
-    folder = None
-    with suppress(OSError), log.open(encoding="utf-8", errors="replace") as lines:
-        for line in lines:
-            if match := FOLDER_LINE.fullmatch(line.rstrip("\n")):
-                folder = Path(match[1] or match[2])
-    return folder
+def edited(code: Mapping[str, str | None]) -> list[str]:
+    """Those of `code_of`'s files that now hold something else."""
+    return [name for name, then in code.items() if _hash(name) not in (then, None)]
 
 
 def folder_by_name(argv: Sequence[str], since: float) -> Path | None:

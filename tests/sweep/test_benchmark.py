@@ -26,6 +26,7 @@ from helpers import (
 from cleanrl_utils import benchmark
 from cleanrl_utils.base.jobs import available_cores
 from cleanrl_utils.config.flags import parse_flags
+from cleanrl_utils.sweep.resources import minutes
 
 LAUNCHER = ["-m", "cleanrl_utils.benchmark"]
 FOREIGN = """
@@ -119,11 +120,12 @@ def test_awkward_text_reaches_the_script_unchanged(executor):
     for words in (["init", "-q"], ["commit", "--allow-empty", "-qm", "x"], ["tag", "v1,$(x)"]):
         subprocess.run([*git, *words], check=True)
     commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
-    python(*flags("a/b c", extra=AWKWARD), *executor, env=environment(WANDB_TAGS="mine"))
+    inherited = {"WANDB_SERVICE": "gone", "SLURM_ARRAY_JOB_ID": "9", "SLURM_ARRAY_TASK_ID": "9", "SQUEUE_STATES": "F"}
+    python(*flags("a/b c", extra=AWKWARD), *executor, env=environment(WANDB_TAGS="mine", **inherited))
     (call,) = calls()
     assert call["argv"] == [*AWKWARD, "--env-id", "a/b c", "--seed", "1"] and not Path("hacked").exists()
     assert json.loads(call["env"]["CLEANRL_JOB_TAGS"]) == ["v1,$(x)", commit]
-    assert call["env"]["WANDB_TAGS"] == f"mine,{commit}"
+    assert call["env"]["WANDB_TAGS"] == f"mine,{commit}" and call["env"].keys().isdisjoint(inherited)
 
 
 def test_the_time_limit_ends_a_job_and_what_it_started():
@@ -206,6 +208,13 @@ def test_a_template_runs_on_slurm():
 
 
 @needs_slurm
+def test_a_job_gets_its_cores():
+    python(*flags("A"), *SLURM, "--slurm-cpus", 2)
+    assert "--cpus-per-task=2" in next(Path("runs/.benchmark/slurm").glob("*.sh")).read_text().partition("srun")[2]
+    assert calls()[0]["env"]["SLURM_CPUS_PER_TASK"] == "2"
+
+
+@needs_slurm
 def test_slurms_refusal_is_passed_on():
     assert "partition" in python(*flags("A"), *SLURM, "--slurm-partition", "nowhere", status=2).stderr
 
@@ -217,6 +226,8 @@ def test_slurms_refusal_is_passed_on():
         ("--command x", "--env-ids"),
         ("--command x --suite mujoko", "one of mujoco"),
         ("--command x --env-ids A --num-seeds 0", "--num-seeds"),
+        ("--command x --env-ids A --num-seeds 1e9", "1,000,000,000 jobs"),
+        (f"--command x --env-ids A --grid {' '.join(f'{n}=0,1,2,3,4,5,6,7,8,9' for n in 'abcdefghi')}", "of --grid"),
         ('--command "x \'" --env-ids A', "quotes"),
         ("--command no-such-program --env-ids A --workers 1", "no program"),
         ("--command x --env-ids A --slurm-mem 4G", "--executor slurm"),
@@ -231,4 +242,4 @@ def test_bad_input(line, cause):
 
 
 def test_slurm_times():
-    assert [benchmark.minutes(text) for text in ("90", "1:30:01", "2-00:10:00")] == [90, 91, 2890]
+    assert [minutes(text) for text in ("90", "1:30:01", "2-00:10:00")] == [90, 91, 2890]

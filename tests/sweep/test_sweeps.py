@@ -15,7 +15,7 @@ from test_benchmark import LAUNCHER, SLURM, has_ended, launch, needs_slurm
 from cleanrl_utils import compare
 from cleanrl_utils.base.files import write_json
 from cleanrl_utils.store import run_folder
-from cleanrl_utils.sweep import grid, slurm, view
+from cleanrl_utils.sweep import grid, slurm, traces, view
 from cleanrl_utils.sweep.job import Job, Settings
 
 ONE_JOB = "--command 'python toy.py' --env-ids A --num-seeds 1 --workers 1 --no-auto-tag"
@@ -48,7 +48,7 @@ def test_a_grid_of_several_commands_resumes_and_is_labelled_by_what_differs(exec
 
 
 def test_a_grids_values():
-    arms = grid.make_arms([("x",)], ['env_kwargs={"a": [1, 2]},{}', 'tags="a,b"'])
+    arms = grid.make_arms([("x",)], grid.read_axes(['env_kwargs={"a": [1, 2]},{}', 'tags="a,b"'], "--grid"))
     assert [arm.command[1:] for arm in arms] == [("--env-kwargs", v, "--tags", "a,b") for v in ('{"a": [1, 2]}', "{}")]
 
 
@@ -72,6 +72,18 @@ def test_a_job_runs_again_if_its_folder_is_gone_and_an_edit_is_reported(capsys):
     assert launch(ONE_JOB) and len(calls()) == 2 and not capsys.readouterr().err
     Path("toy.py").write_text(Path("toy.py").read_text() + "# another loss")
     assert launch(ONE_JOB) and len(calls()) == 2 and "The code differs: toy.py" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("file", ["my robot.py", "legs.py", "noise.py", "lag.py"])
+def test_an_edit_of_the_environment_or_a_wrapper_is_seen(file):
+    texts = {"my robot.py": "import legs", "legs.py": "", "noise.py": "", "lag.py": "", "c.yaml": "wrappers: lag.Lag"}
+    for name, text in texts.items():
+        Path(name).write_text(text)
+    words = ["--config=c.yaml", "--wrappers", '{"noise:Noise": {}}', "--env-id", "my robot.py:Robot"]
+    code = traces.code_of(["python", "-m", "toy", *words])
+    assert code.keys() == {"toy.py", *texts} and not traces.edited(code)
+    Path(file).write_text("edited = True")
+    assert traces.edited(code) == [file]
 
 
 @pytest.mark.parametrize("ending", ["it finishes", "the time limit"])
@@ -117,10 +129,13 @@ def test_a_stale_read_is_not_taken_for_a_failure(monkeypatch):
 
 def test_slurm_is_asked_for_hidden_partitions_and_for_its_limit(monkeypatch):
     Path("bin").mkdir()
-    Path("bin/squeue").write_text('#!/bin/sh\ncase "$*" in *--all*) echo "7_0 PENDING";; esac')
+    Path("bin/squeue").write_text(
+        '#!/bin/sh\ncase "$*$SQUEUE_STATES" in *FAILED) ;; *--all*) echo "7_0 PENDING";; esac'
+    )
     Path("bin/scontrol").write_text("#!/bin/sh\necho 'MaxArraySize   = 500'; echo 'Parameters = max_array_tasks=40'")
     subprocess.run(["chmod", "+x", "bin/squeue", "bin/scontrol"], check=True)
     monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=os.pathsep)
+    monkeypatch.setenv("SQUEUE_STATES", "FAILED")
     assert slurm._queue() == {"7_0": "PENDING"} and slurm.max_array_size() == 40
 
 
