@@ -12,8 +12,8 @@ from cleanrl_utils.base.progress import say
 from cleanrl_utils.config.flags import parse_flags
 from cleanrl_utils.results import aggregates, tables
 from cleanrl_utils.results.latex import latex_table
-from cleanrl_utils.results.local_runs import local_runs
-from cleanrl_utils.results.look import LookArgs, check_look, check_math
+from cleanrl_utils.results.local_runs import runs_in
+from cleanrl_utils.results.look import LookArgs, check_math
 from cleanrl_utils.results.plots import curves_csv, plot
 from cleanrl_utils.results.ranking import Ranking, rank
 from cleanrl_utils.results.records import Record
@@ -40,7 +40,7 @@ class Args(LookArgs):
     wandb_project_name: str | None = None  # read this W&B project; by default cleanRL
     reference: str | None = None  # CSV file of published scores to show beside ours
     include_unfinished: bool = False  # also average unfinished, failed and shorter runs
-    ignore: tuple[str, ...] = ()  # config keys, or `code`, in which the runs of one curve may differ
+    ignore: tuple[str, ...] = ()  # config keys, `code` or `env_code`, in which the runs of one curve may differ
     rank_by: Literal["auto", "training", "evaluation"] = "auto"  # auto is the training score, unless some is stale
     target_scores: tuple[str, ...] = ()  # ENV=LOW,HIGH for each: the aggregates' 0 and 1; by default worst and best
     scan_history: bool = True  # accepted for CleanRL's sake: the whole history is always read
@@ -50,11 +50,7 @@ def read_records(args: Args, notes: list[str]) -> list[Record]:
     use_wandb = args.wandb_entity or args.wandb_project_name
     folders = list(dict.fromkeys(args.runs_dir or ([] if use_wandb else ["runs"])))
     records = wandb_runs(args.wandb_entity, args.wandb_project_name or "cleanRL") if use_wandb else []
-    seen: set[Path] = set()
-    for folder in folders:
-        if not Path(folder).expanduser().is_dir():
-            raise UsageError(f"there is no folder {folder}. Train something first, or give --runs-dir.")
-        records += local_runs(Path(folder).expanduser(), notes, seen)
+    records += runs_in(folders, notes)
     if not records:
         problem = f"there are no runs in {', '.join(folders) or 'that W&B project'}. Train something first."
         raise UsageError("\n".join([problem, *notes]))
@@ -128,7 +124,6 @@ def _write_files(
 
 def compare(args: Args) -> Comparison:
     output = _output_path(args)
-    check_look(args)
     references = read_references(args.reference) if args.reference else []
     notes: list[str] = []
     comparison = _build(args, notes)

@@ -20,6 +20,7 @@ from timing import rounds as speed
 from timing import two_ranks
 
 from cleanrl_utils.base.files import read_json
+from cleanrl_utils.results.look import LookArgs
 from cleanrl_utils.results.plots import plot
 from cleanrl_utils.results.records import Curve
 from cleanrl_utils.results.selection import Comparison
@@ -161,7 +162,9 @@ def draw(name: str) -> None:
     if env_ids := [env_id for env_id in STUDIES[name].env_ids if any(key[0] == env_id for key in cells)]:
         (DOCS / "figures").mkdir(exist_ok=True)
         comparison = Comparison(list(STUDIES[name].arms), env_ids, dict(cells), "training return")
-        plot(comparison, DOCS / "figures" / f"{name}.png", "seconds" if name in BY_THE_CLOCK else "steps")
+        plot(
+            comparison, DOCS / "figures" / f"{name}.png", "seconds" if name in BY_THE_CLOCK else "steps", [], LookArgs()
+        )
 
 
 def speed_block(request: str) -> str:

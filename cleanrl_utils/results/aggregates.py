@@ -107,7 +107,7 @@ def shared_cells(comparison: Comparison) -> tuple[list[str], list[str]]:
     return labels, [env_id for env_id in comparison.env_ids if all((env_id, label) in cells for label in labels)]
 
 
-def normalized_scores(comparison: Comparison, kind: Kind = "training") -> dict[str, list[np.ndarray]]:
+def normalized_scores(comparison: Comparison, kind: Kind) -> dict[str, list[np.ndarray]]:
     """Each curve's scores on the shared environments, from 0 to 1. Empty if a run lacks this kind of score."""
     labels, env_ids = shared_cells(comparison)
     scores: dict[str, list[np.ndarray]] = {}
@@ -131,8 +131,8 @@ def summaries(scores: dict[str, list[np.ndarray]]) -> list[Estimate]:
     return [estimate(name, label, SUMMARIES[name], values) for name in SUMMARIES for label, values in scores.items()]
 
 
-def aggregate(comparison: Comparison, kind: Kind = "training") -> tuple[list[str], list[Estimate]]:
-    """The environments that every curve has, and estimates over them. There, the worst run scores 0 and the best 1."""
+def aggregate(comparison: Comparison, kind: Kind) -> list[Estimate]:
+    """Estimates over the environments that every curve has."""
     scores = normalized_scores(comparison, kind)
     labels = list(scores)
     estimates = [estimate("interquartile mean", label, interquartile_mean, scores[label]) for label in labels]
@@ -142,4 +142,4 @@ def aggregate(comparison: Comparison, kind: Kind = "training") -> tuple[list[str
             estimates.append(
                 estimate("probability of improvement", f"{new} over {old}", probability_of_improvement, *pair)
             )
-    return shared_cells(comparison)[1], estimates
+    return estimates

@@ -1,15 +1,16 @@
 """Read run folders: ours, and the TensorBoard folders of upstream CleanRL."""
 
-import hashlib
 import os
 import re
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from cleanrl_utils.base.errors import UsageError
 from cleanrl_utils.base.files import read_json
-from cleanrl_utils.results.records import CODE_DIGITS, Curve, Record, make_curve
+from cleanrl_utils.results.records import Curve, Record, make_curve
 from cleanrl_utils.store.events import FINAL_RETURNS, event_files, read_events
 
 
@@ -63,16 +64,6 @@ def _upstream_progress(folder: Path, config: dict[str, Any]) -> tuple[str, int]:
     return "finished" if steps > total - max(batch, 0.01 * total) else "unfinished", steps
 
 
-def _code(folder: Path, summary: dict[str, Any]) -> str | None:
-    """From the summary, or from the folder's copies of the script. There are several if a resume ran other code."""
-    copies = sorted(folder.glob("*.py"), key=lambda path: (len(path.name), path.name))
-    if summary.get("script_sha256") and not any(".from-step-" in path.name for path in copies):
-        hashes = [str(summary["script_sha256"])]
-    else:
-        hashes = [hashlib.sha256(path.read_bytes()).hexdigest() for path in copies]
-    return "+".join(dict.fromkeys(digits[:CODE_DIGITS] for digits in hashes)) or None
-
-
 def read_run(folder: Path, root: Path) -> Record | None:
     """The run in `folder`, which is `root` or lies under it."""
     config, summary = read_json(folder / "config.json"), read_json(folder / "summary.json")
@@ -90,7 +81,19 @@ def read_run(folder: Path, root: Path) -> Record | None:
     created = float(stamp) if stamp.isdigit() else folder.stat().st_mtime
     tags = config["tags"] if isinstance(config.get("tags"), list) else []
     readers = partial(_read_curve, folder, steps), partial(_list_metrics, folder)
-    return Record(str(folder), config, tags, status, steps, created, *readers, summary, _code(folder, summary))
+    copies = sorted(folder.glob("*.py"), key=lambda path: (len(path.name), path.name))
+    return Record(str(folder), config, tags, status, steps, created, *readers, summary, copies)
+
+
+def runs_in(folders: Iterable[str], notes: list[str]) -> list[Record]:
+    """From the folders that a user has named."""
+    records: list[Record] = []
+    seen: set[Path] = set()
+    for folder in folders:
+        if not Path(folder).expanduser().is_dir():
+            raise UsageError(f"there is no folder {folder}. Train something first, or give --runs-dir.")
+        records += local_runs(Path(folder).expanduser(), notes, seen)
+    return records
 
 
 def local_runs(root: Path, notes: list[str], seen: set[Path] | None = None) -> list[Record]:
@@ -99,12 +102,13 @@ def local_runs(root: Path, notes: list[str], seen: set[Path] | None = None) -> l
     records = []
     for name, folders, files in os.walk(root, followlinks=True):
         folder = Path(name)
-        if folder.resolve() in seen:
+        if (place := folder.resolve()) in seen:
             folders.clear()
             continue
-        seen.add(folder.resolve())
+        seen.add(place)
         folders[:] = sorted(inner for inner in folders if not inner.startswith("."))
-        if any(file.startswith("events.out.tfevents.") for file in files):
+        has_events = any(file.startswith("events.out.tfevents.") for file in files)
+        if has_events or {"config.json", "summary.json"} <= set(files):
             folders.clear()
             try:
                 if record := read_run(folder, root):

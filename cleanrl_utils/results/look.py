@@ -5,11 +5,12 @@ import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from matplotlib.mathtext import MathTextParser
 
 from cleanrl_utils.base.errors import UsageError
+from cleanrl_utils.config.rules import Fraction, PositiveInt, Range
 
 STYLE: Any = {
     "text.parse_math": False,  # a label may hold a dollar sign
@@ -32,37 +33,27 @@ METRIC_NAMES = {
     "eval/episodic_return": "Evaluation return",
 }
 DOLLAR = re.compile(r"(?<!\\)\$")
+Inches = Annotated[tuple[float, float], Range("in inches, from 1 to 50", lambda side: 1 <= side <= 50)]
+Points = Annotated[float, Range("in points, from 3 to 40", lambda size: 3 <= size <= 40)]
+Dots = Annotated[int, Range("from 30 to 1200", lambda dpi: 30 <= dpi <= 1200)]
 
 
 @dataclass(kw_only=True)
 class LookArgs:
     """The flags for the figures."""
 
-    smooth: float = 0.0  # width of a moving average over the curves, as a share of the run, such as 0.1
+    smooth: Fraction = 0.0  # width of a moving average over the curves, as a share of the run, such as 0.1
     band: Literal["std", "sem", "ci", "range", "none"] = "std"  # deviation, standard error, 95% interval, or all seeds
-    size: tuple[float, float] | None = None  # width and height of the curves' figure, in inches
-    columns: int | None = None  # panels in a row
+    size: Inches | None = None  # width and height of the curves' figure, in inches
+    columns: PositiveInt | None = None  # panels in a row
     font: Literal["sans", "serif"] = "sans"  # serif is like Times
-    font_size: float = 9.0  # in points
-    dpi: int | None = None  # dots to the inch of a .png
+    font_size: Points = 9.0  # in points
+    dpi: Dots | None = None  # dots to the inch of a .png
     labels: tuple[str, ...] = ()  # a label for each curve, in the table's order
     titles: tuple[str, ...] = ()  # a title for each environment, in the table's order
     xlabel: str | None = None  # in place of "Environment steps"
     ylabel: str | None = None  # in place of the metric's name
     math: bool = False  # read $...$ in labels and titles as mathematics
-
-
-def check_look(look: LookArgs) -> None:
-    if not 0 <= look.smooth <= 1:
-        raise UsageError(f"--smooth is a share of the run, from 0 to 1, such as 0.1, not {look.smooth:g}.")
-    if look.size and not all(1 <= side <= 50 for side in look.size):
-        raise UsageError("--size takes a width and a height in inches, each from 1 to 50, such as 5.5 2.")
-    if not 3 <= look.font_size <= 40:
-        raise UsageError(f"--font-size takes points, from 3 to 40, not {look.font_size:g}.")
-    if look.dpi is not None and not 30 <= look.dpi <= 1200:
-        raise UsageError(f"--dpi must be from 30 to 1200, not {look.dpi}.")
-    if look.columns is not None and look.columns < 1:
-        raise UsageError(f"--columns must be 1 or more, not {look.columns}.")
 
 
 def check_math(texts: Iterable[str]) -> None:

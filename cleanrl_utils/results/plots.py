@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import numpy as np
@@ -19,7 +19,6 @@ from cleanrl_utils.results.reference import Reference
 from cleanrl_utils.results.selection import Comparison
 from cleanrl_utils.results.tables import scores_of, to_csv
 
-STYLE = looks.STYLE
 PANEL = 3.4, 2.6  # inches
 MANY_PANELS = 12
 AXIS_NAMES = {"steps": "Environment steps", "seconds": "Wall time (seconds)"}
@@ -46,19 +45,9 @@ def _smoothed(x: np.ndarray, values: np.ndarray, share: float) -> np.ndarray:
     return np.where(inside, values, 0).sum(1) / inside.sum(1)
 
 
-def _aligned(curves: Sequence[Curve], axis: str, smooth: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
-    """A grid, and each seed's values on it, over the range that all cover: the mean never jumps as seeds drop out."""
+def _values_on(grid: np.ndarray, curves: Sequence[Curve], axis: str, look: LookArgs) -> np.ndarray:  # [seeds, points]
     xs = [getattr(curve, axis) for curve in curves]
-    end = min(x[-1] for x in xs)
-    start = min(end, max(x[0] for x in xs))
-    grid = xs[0] if len(curves) == 1 else np.unique(np.linspace(start, end, CURVE_POINTS))
-    return grid, np.array([np.interp(grid, x, _smoothed(x, curve.values, smooth)) for x, curve in zip(xs, curves)])
-
-
-def band(curves: Sequence[Curve], axis: str) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """The grid, the mean over seeds, and their standard deviation."""
-    grid, values = _aligned(curves, axis)
-    return grid, values.mean(0), values.std(0, ddof=1) if len(curves) > 1 else None
+    return np.array([np.interp(grid, x, _smoothed(x, curve.values, look.smooth)) for x, curve in zip(xs, curves)])
 
 
 def _edges(values: np.ndarray, kind: str) -> np.ndarray | None:  # [seeds, points] -> [2, points]
@@ -74,7 +63,12 @@ def _edges(values: np.ndarray, kind: str) -> np.ndarray | None:  # [seeds, point
 
 
 def line_of(curves: Sequence[Curve], axis: str, look: LookArgs) -> Line:
-    grid, values = _aligned(curves, axis, look.smooth)
+    """Over the range that all seeds cover, so that the mean never jumps as some drop out."""
+    xs = [getattr(curve, axis) for curve in curves]
+    end = min(x[-1] for x in xs)
+    start = min(end, max(x[0] for x in xs))
+    grid = xs[0] if len(curves) == 1 else np.unique(np.linspace(start, end, CURVE_POINTS))
+    values = _values_on(grid, curves, axis, look)
     return Line(grid, values.mean(0), _edges(values, look.band))
 
 
@@ -106,9 +100,9 @@ def _draw_curve(axes: Any, curves: Sequence[Curve], axis: str, look: LookArgs, s
         return set()
     # Some seed ended no more episodes, or stopped early. It keeps its last value, and the others go on.
     rest = np.linspace(line.x[-1], max(_end_of(curve, axis) for curve in curves), CURVE_POINTS // 4)
-    xs = [getattr(curve, axis) for curve in curves]
-    held = [np.interp(rest, x, _smoothed(x, curve.values, look.smooth)) for x, curve in zip(xs, curves)]
-    axes.plot(rest, np.mean(held, 0), **MARKS["last value held"] | {"color": style["color"]})
+    axes.plot(
+        rest, _values_on(rest, curves, axis, look).mean(0), **MARKS["last value held"] | {"color": style["color"]}
+    )
     return {"last value held"}
 
 
@@ -156,14 +150,7 @@ def _lay_out(figure: Figure, legend_height: float, look: LookArgs) -> None:
     figure.subplots_adjust(0.85 * unit / width, 0.6 * unit / height, 1 - 0.25 / width, top, wspace=0.25, hspace=0.35)
 
 
-def plot(
-    comparison: Comparison,
-    path: Path,
-    axis: Literal["steps", "seconds"],
-    references: Sequence[Reference] = (),
-    look: LookArgs | None = None,
-) -> None:
-    look = look or LookArgs()
+def plot(comparison: Comparison, path: Path, axis: str, references: Sequence[Reference], look: LookArgs) -> None:
     count = len(comparison.env_ids)
     columns = min(count, look.columns or (count if count <= 3 else math.ceil(math.sqrt(count))))
     rows = math.ceil(count / columns)

@@ -30,10 +30,10 @@ def _name(kind: Kind, stale: bool) -> str:
     return "final evaluation" if kind == "evaluation" else "stale training score" if stale else "training score"
 
 
-def rank(comparison: Comparison, rank_by: Literal["auto", "training", "evaluation"] = "auto") -> Ranking:
+def rank(comparison: Comparison, rank_by: Literal["auto", "training", "evaluation"]) -> Ranking:
     labels, env_ids = aggregates.shared_cells(comparison)
     kinds: tuple[Kind, ...] = "training", "evaluation"
-    estimates = {kind: aggregates.aggregate(comparison, kind)[1] for kind in kinds}
+    estimates = {kind: aggregates.aggregate(comparison, kind) for kind in kinds}
     stale = any(comparison.is_stale(env_id, label) for env_id in env_ids for label in labels)
     if rank_by == "evaluation" and env_ids and not estimates["evaluation"]:
         raise UsageError(f"--rank-by evaluation: some runs have no final evaluation of {comparison.metric}.")

@@ -1,17 +1,23 @@
 """What a comparison knows of one run, wherever it came from."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from cleanrl_utils.base.sources import digest
 
 CURVE_POINTS = 100
 PER_EPISODE = ("episodic_return", "episodic_length", "success_rate")
 SCORED_EPISODES = 100
 CODE_DIGITS = 7
 RETURN = "charts/episodic_return"
+TRAIN_RETURN = "charts/train_return"  # ours: a running mean that does not favour the episodes which end first
 EVALUATIONS = {RETURN: "eval_return", "charts/success_rate": "eval_success_rate"}  # each metric's key in a summary
+TRAINING_SCORES = {RETURN: "train_return", "charts/success_rate": "success_rate"}
 EARLY_STOPS = ("target_return", "max_seconds", "callback")
 
 
@@ -80,6 +86,10 @@ def make_curve(rows: list[tuple[float, float, float]], metric: str, end: int = 0
     return Curve(float(score), thinned[0], thinned[1], thinned[2], stale, end)
 
 
+def _shortened(digests: str | None) -> str | None:
+    return "+".join(each[:CODE_DIGITS] for each in digests.split("+")) if digests else None
+
+
 @dataclass(eq=False)
 class Record:
     name: str
@@ -91,7 +101,20 @@ class Record:
     read_curve: Callable[[str], Curve | None]
     list_metrics: Callable[[], set[str]]
     summary: dict[str, Any] = field(default_factory=dict)
-    code: str | None = None  # the first digits of its script's SHA-256, or of several with + between them
+    script_copies: Sequence[Path] = ()  # in its folder
+
+    @cached_property
+    def code(self) -> str | None:
+        """The first digits of its script's digest. If a resume ran another version, each one's, joined by +."""
+        hashes = self.summary.get("code_sha256")
+        if not hashes and (not self.summary.get("script_sha256") or len(self.script_copies) > 1):
+            hashes = "+".join(dict.fromkeys(digest([copy]) or "" for copy in self.script_copies))
+        return _shortened(hashes or self.summary.get("script_sha256"))
+
+    @property
+    def env_code(self) -> str | None:
+        """The same for a user's own environment and wrappers."""
+        return _shortened(self.summary.get("env_sha256"))
 
     @property
     def env_id(self) -> str:
@@ -110,6 +133,16 @@ class Record:
         """On purpose: it is finished, though it may be shorter than the others."""
         return self.status == "finished" and self.summary.get("stop_reason") in EARLY_STOPS
 
-    def evaluation(self, metric: str) -> float | None:
-        value = self.summary.get(EVALUATIONS.get(metric, ""))
+    def number(self, key: str) -> float | None:
+        value = self.summary.get(key)
         return float(value) if isinstance(value, int | float) and np.isfinite(value) else None
+
+    def scored_curve(self, metric: str) -> Curve | None:
+        """A finished run's own score counts, since the events give episodes as they ended, and so short ones first."""
+        if (curve := self.read_curve(metric)) is None:
+            return None
+        curve = replace(curve, evaluation=self.number(EVALUATIONS.get(metric, "")))
+        if self.status != "finished" or (key := TRAINING_SCORES.get(metric, "")) not in self.summary:
+            return curve
+        score = self.number(key)
+        return replace(curve, stale=True) if score is None else replace(curve, score=score)

@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,7 +12,6 @@ from cleanrl_utils.results import settings
 from cleanrl_utils.results.records import Curve, Record
 from cleanrl_utils.results.settings import Group, grouped, plain
 
-NOT_SETTINGS = settings.NOT_SETTINGS
 SHORTER = 0.95  # a run with under this share of the longest one's steps is shorter; batch sizes explain the rest
 
 
@@ -61,7 +60,7 @@ def apply_filter(text: str, records: Sequence[Record]) -> tuple[str, list[Record
             chosen = [record for record in chosen if wanted & settings.spellings(record, key)]
         else:
             keys = _listing(key for record in chosen for key in record.config)
-            raise UsageError(f"{text}: no run has the key {key}. The keys are: tag, cl, code, {keys}.")
+            raise UsageError(f"{text}: no run has the key {key}. The keys are: tag, cl, code, env_code, {keys}.")
         if not chosen:
             raise UsageError(f"{text}: no run has {key}={value}. The values of {key} are: {_listing(found)}.")
     return label, chosen
@@ -72,14 +71,6 @@ def _json_or_text(text: str) -> Any:
         return json.loads(text)
     except ValueError:
         return text
-
-
-def default_groups(
-    records: Sequence[Record], ignore: Collection[str] = (), notes: list[str] | None = None
-) -> list[tuple[str, list[Record]]]:
-    """A curve for each experiment name, split where runs of one name on one environment have different settings."""
-    names = sorted(grouped(records, lambda record: record.exp_name).items())
-    return [group for name, runs in names for group in settings.split(name, runs, ignore, notes)]
 
 
 def choose_groups(
@@ -100,7 +91,8 @@ def choose_groups(
             keys = ", ".join(settings.differing(shown(runs), ignore))
             notes.append(f"{text} is split into {len(parts)} curves, as its runs differ in {keys}. Filter by that too.")
         groups += parts
-    return groups or default_groups(shown(records), ignore, notes)
+    names = sorted(grouped(shown(records), lambda record: record.exp_name).items())
+    return groups or [group for name, runs in names for group in settings.split(name, runs, ignore, notes)]
 
 
 def _choose(runs: list[Record], metric: str, unfinished: bool, notes: list[str]) -> dict[Record, Curve]:
@@ -109,12 +101,12 @@ def _choose(runs: list[Record], metric: str, unfinished: bool, notes: list[str])
     for run in runs:
         if run.status != "finished" and not unfinished:
             notes.append(f"Left out {run.name}: {run.status} at step {run.steps:,}.")
-        elif (curve := run.read_curve(metric)) is None:
+        elif (curve := run.scored_curve(metric)) is None:
             notes.append(f"Left out {run.name}: it has no {metric}.")
         elif not math.isfinite(curve.score):
             notes.append(f"Left out {run.name}: its {metric} ends as {curve.score}.")
         else:
-            usable[run] = replace(curve, evaluation=run.evaluation(metric))
+            usable[run] = curve
     longest = max((run.steps for run in usable), default=0)
     chosen: dict[str, Record] = {}
     for run in sorted(usable, key=lambda run: (run.status == "finished", run.created), reverse=True):
@@ -141,10 +133,8 @@ def _mixture_notes(label: str, runs: Sequence[Record]) -> list[str]:
     codes = {run.code for run in runs if run.code}
     if len(codes) > 1:
         notes.append(f"The code differs among the runs of {label}: {_listing(codes)}.")
-    notes += [
-        f"The code differs within {run.name}: it was edited and resumed." for run in runs if "+" in (run.code or "")
-    ]
-    return notes
+    resumed = [run for run in runs if "+" in f"{run.code}{run.env_code}"]
+    return notes + [f"The code differs within {run.name}: it was edited and resumed." for run in resumed]
 
 
 def _doubts(comparison: Comparison, env_id: str, cells: dict[str, list[Record]]) -> list[str]:
@@ -159,15 +149,19 @@ def _doubts(comparison: Comparison, env_id: str, cells: dict[str, list[Record]])
             f"On {env_id}, the training score is stale for {', '.join(stale)}: the episodes that it counts are mostly "
             "from earlier in the run, and do not show how the policy ended."
         )
-    evaluated = [run for runs in cells.values() for run in runs if run.evaluation(comparison.metric) is not None]
-    if len({run.config.get("eval_max_steps") for run in evaluated}) > 1:
-        notes.append(f"On {env_id}, the evaluations differ in eval_max_steps.")
+    everyone = [run for runs in cells.values() for run in runs]
+    if settings.env_was_edited(everyone):
+        codes = ", ".join(f"{label} {_listing(run.env_code or '?' for run in runs)}" for label, runs in cells.items())
+        notes.append(
+            f"On {env_id}, the environment's code differs, so these may be scores of different tasks: {codes}."
+        )
+    evaluated = [run for run in everyone if run.number("eval_return") is not None]
+    if keys := [key for key in ("eval_max_steps", "eval_env_kwargs") if settings.varies(evaluated, key)]:
+        notes.append(f"On {env_id}, the evaluations differ in {' and '.join(keys)}.")
     return notes
 
 
-def build_comparison(
-    groups: Sequence[tuple[str, list[Record]]], env_ids: Sequence[str], metric: str, unfinished: bool = False
-) -> Comparison:
+def build_comparison(groups: Sequence[Group], env_ids: Sequence[str], metric: str, unfinished: bool) -> Comparison:
     labels, records = [label for label, _ in groups], [record for _, runs in groups for record in runs]
     if len(set(labels)) < len(labels):
         raise UsageError("two filters have one label. Give each its own with &cl=Label.")

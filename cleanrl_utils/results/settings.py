@@ -4,17 +4,17 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from contextlib import suppress
-from pathlib import Path
+from functools import cache
 from typing import Any, TypeVar
 
 from cleanrl_utils.base.errors import UsageError, did_you_mean
 from cleanrl_utils.config.run_args import BOOKKEEPING
 from cleanrl_utils.results.records import Record
-from cleanrl_utils.store.migrate import BEFORE_THE_FLAG
+from cleanrl_utils.store.migrate import BEFORE_THE_FLAG, HAD_A_RULE
 
 NOT_SETTINGS = BOOKKEEPING | {"env_id", "exp_name", "seed", "total_timesteps", "num_iterations", "automatic"}
-CODE = "code"  # the key of the script's hash, in labels and filters
+# In labels and filters, the keys of a run's hashes: of its script, and of a user's own environment and wrappers.
+CODES = {"code": "The code", "env_code": "The environment's code"}
 
 Key = TypeVar("Key", bound=Hashable)
 Group = tuple[str, list[Record]]  # a curve's label, and its runs
@@ -31,8 +31,13 @@ def plain(value: Any) -> str:
     """One spelling for a config value, whether it was stored as JSON, logged as text or typed in a filter."""
     if isinstance(value, dict):
         return json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return _plain_text(str(value))
+
+
+@cache
+def _plain_text(text: str) -> str:
     words = []
-    for word in re.split(r"[\s,]+", str(value).strip("[]()").replace("'", "").strip(", ")):
+    for word in re.split(r"[\s,]+", text.strip("[]()").replace("'", "").strip(", ")):
         try:
             words.append(f"{float(word):.12g}")
         except ValueError:
@@ -50,8 +55,8 @@ def setting(record: Record, key: str) -> str | None:
         return "auto"
     if key in record.config:
         return plain(record.config[key])
-    if key == CODE:
-        return record.code
+    if key in CODES:
+        return getattr(record, key)
     return plain(BEFORE_THE_FLAG[key]) if key in BEFORE_THE_FLAG and "runs_dir" in record.config else None
 
 
@@ -63,7 +68,7 @@ def spellings(record: Record, key: str) -> set[str]:
 
 
 def checked_keys(names: Sequence[str], records: Sequence[Record]) -> list[str]:
-    known = {CODE, *(key for record in records for key in record.config)}
+    known = {*CODES, *(key for record in records for key in record.config)}
     keys = [name.replace("-", "_") for name in names]
     for key in keys:
         if key not in known:
@@ -78,14 +83,24 @@ def _sweeps_length(records: Sequence[Record]) -> bool:
     return len(seeds) == 1 and all(record.summary.get("job_id") for record in records)
 
 
+def varies(records: Iterable[Record], key: str) -> bool:
+    return len({setting(run, key) for run in records} - {None}) > 1
+
+
+def env_was_edited(records: Iterable[Record]) -> bool:
+    """Other wrappers are other code too, but no edit."""
+    tasks = grouped(records, lambda run: (run.env_id, *(run.config.get("wrappers") or ())))
+    return any(varies(runs, "env_code") for runs in tasks.values())
+
+
 def differing(records: Sequence[Record], ignore: Collection[str] = ()) -> list[str]:
     """The keys in which runs on one environment differ."""
     keys = []
     for runs in grouped(records, lambda record: record.env_id).values():
         known = dict.fromkeys(key for run in runs for key in run.config if key not in NOT_SETTINGS)
-        candidates = [*known, "exp_name", *(["total_timesteps"] if _sweeps_length(runs) else []), CODE]
-        keys += [key for key in candidates if len({setting(run, key) for run in runs} - {None}) > 1]
-    return sorted((key for key in dict.fromkeys(keys) if key not in ignore), key=lambda key: key == CODE)
+        candidates = [*known, "exp_name", *(["total_timesteps"] if _sweeps_length(runs) else []), "code"]
+        keys += [key for key in candidates if varies(runs, key)] + ["env_code"] * env_was_edited(runs)
+    return sorted((key for key in dict.fromkeys(keys) if key not in ignore), key=lambda key: key in CODES)
 
 
 def partly_known(records: Sequence[Record]) -> list[str]:
@@ -94,7 +109,7 @@ def partly_known(records: Sequence[Record]) -> list[str]:
     return [key for key in keys if any(setting(run, key) is None for run in records)]
 
 
-def _natural_order(values: tuple[str, ...]) -> list[tuple[int, float, str]]:
+def natural_order(values: Iterable[str]) -> list[tuple[int, float, str]]:
     order = []
     for value in values:
         try:
@@ -104,16 +119,18 @@ def _natural_order(values: tuple[str, ...]) -> list[tuple[int, float, str]]:
     return order
 
 
-def split(label: str, records: Sequence[Record], ignore: Collection[str], notes: list[str] | None) -> list[Group]:
+def split(label: str, records: Sequence[Record], ignore: Collection[str], notes: list[str]) -> list[Group]:
     """A group for each setting, labelled by as few keys as tell the groups apart."""
     keys = differing(records, ignore)
     if not keys:
         return [(label, list(records))]
     groups = grouped(records, lambda run: tuple("?" if (v := setting(run, key)) is None else v for key in keys))
-    if CODE in keys and notes is not None:
-        examples = {run.code: run.name for run in records if run.code}
-        listing = ", ".join(f"{code} (as in {name})" for code, name in examples.items())
-        notes.append(f"The code differs among the runs of {label}: {listing}. To average them, give --ignore code.")
+    for key in filter(CODES.__contains__, keys):
+        examples = {setting(run, key): run.name for run in records}
+        listing = ", ".join(f"{code} (as in {name})" for code, name in examples.items() if code)
+        notes.append(
+            f"{CODES[key]} differs among the runs of {label}: {listing}. To average them, give --ignore {key}."
+        )
 
     def distinct(indices: list[int]) -> int:
         return len({tuple(values[index] for index in indices) for values in groups})
@@ -125,16 +142,8 @@ def split(label: str, records: Sequence[Record], ignore: Collection[str], notes:
     more = ", ..." if len(shown) < len(keys) else ""
     return [
         (f"{label} ({', '.join(f'{keys[index]}={values[index]}' for index in shown)}{more})", groups[values])
-        for values in sorted(groups, key=_natural_order)
+        for values in sorted(groups, key=natural_order)
     ]
-
-
-def _may_be_automatic(record: Record, key: str) -> bool:
-    """The folder's copy of the script gives the flag no default. Without a copy, it is not known to have one."""
-    sources = []
-    with suppress(OSError):
-        sources = [path.read_text("utf-8", "replace") for path in Path(record.name).glob("*.py")]
-    return not sources or any(re.search(rf"^ +{re.escape(key)}:.* = None\b", text, re.MULTILINE) for text in sources)
 
 
 def _values_by_rule(records: Sequence[Record], key: str) -> dict[str, str | None]:
@@ -157,10 +166,10 @@ def infer_automatic(records: Sequence[Record], notes: list[str]) -> None:
     """Older configs hold only what an automatic flag became. Where that would split curves, mark it as newer do."""
     for name, runs in grouped(records, lambda record: record.exp_name).items():
         older = [run for run in runs if "automatic" not in run.config]
-        for key in differing(runs, ignore=[CODE, "total_timesteps"]) if older else ():
+        for key in sorted(HAD_A_RULE.keys() & differing(runs)) if older else ():
             by_rule = _values_by_rule(runs, key)
-            matches = [run for run in older if key in run.config and by_rule.get(run.env_id) == setting(run, key)]
-            if matches and _may_be_automatic(matches[0], key):
+            candidates = [run for run in older if {key, HAD_A_RULE[key]} <= run.config.keys()]
+            if matches := [run for run in candidates if by_rule.get(run.env_id) == setting(run, key)]:
                 for run in matches:
                     run.config["automatic"] = _automatic(run) | {key: run.config[key]}
                 values = ", ".join(f"{value} on {env_id}" for env_id, value in by_rule.items())

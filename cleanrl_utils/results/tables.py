@@ -14,7 +14,6 @@ from rich.text import Text
 
 from cleanrl_utils.base.markup import csv_text, markdown_text
 from cleanrl_utils.results.aggregates import Estimate, Kind, interval_text, usable_interval
-from cleanrl_utils.results.records import Curve
 from cleanrl_utils.results.reference import Reference
 from cleanrl_utils.results.selection import Comparison
 
@@ -28,10 +27,6 @@ class Table(NamedTuple):
 def spread_of(values: Sequence[float]) -> tuple[float, float | None]:
     """The mean, and the deviation if there are two values or more."""
     return float(np.mean(values)), float(np.std(values, ddof=1)) if len(values) > 1 else None
-
-
-def mean_and_std(curves: Sequence[Curve]) -> tuple[float, float | None]:
-    return spread_of([curve.score for curve in curves])
 
 
 def scores_of(comparison: Comparison, env_id: str, label: str, kind: Kind) -> list[float]:
@@ -69,15 +64,11 @@ def score_table(comparison: Comparison) -> Table:
 
 
 def aggregate_table(
-    env_ids: Sequence[str],
-    estimates: Sequence[Estimate],
-    out_of: int,
-    scores: str = "",
-    scale: str = "worst run 0, best run 1",
+    env_ids: Sequence[str], estimates: Sequence[Estimate], out_of: int, scores: str, scale: str
 ) -> Table:
     title = f"Across the {len(env_ids)} of {out_of} environments that every curve has ({scale})"
     rows = [[each.statistic, each.label, f"{each.value:.3f}", interval_text(each)] for each in estimates]
-    return Table(f"{title}, by {scores}" if scores else title, ["statistic", "curve", "estimate", "95% interval"], rows)
+    return Table(f"{title}, by {scores}", ["statistic", "curve", "estimate", "95% interval"], rows)
 
 
 def reference_table(references: Sequence[Reference]) -> Table:
@@ -137,7 +128,7 @@ def _figures(estimate: Estimate | None) -> tuple[float | None, ...]:
     return (estimate.value, *(usable_interval(estimate) or (None, None))) if estimate else (None, None, None)
 
 
-def aggregates_csv(estimates: Sequence[Estimate], evaluations: Sequence[Estimate] = (), stale: bool = False) -> str:
+def aggregates_csv(estimates: Sequence[Estimate], evaluations: Sequence[Estimate], stale: bool) -> str:
     """`estimates` are of the training scores. `evaluations` are the same ones of the final evaluations, if any."""
     header = "statistic", "label", "estimate", "low", "high", "eval_estimate", "eval_low", "eval_high", "stale"
     rows = [

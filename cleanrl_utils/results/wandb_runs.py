@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from cleanrl_utils.base.errors import UsageError, first_line
-from cleanrl_utils.results.records import CODE_DIGITS, Curve, Record, make_curve
+from cleanrl_utils.results.records import Curve, Record, make_curve
 
 PAGE_SIZE = 50
 STATUS = {"finished": "finished", "failed": "failed", "crashed": "failed", "killed": "interrupted"}
@@ -49,10 +49,6 @@ def wandb_runs(entity: str | None, project: str) -> list[Record]:
                 steps = int(run.summary_metrics.get("global_step", 0))
                 created = datetime.fromisoformat(run.created_at).timestamp()
                 readers = partial(_read_curve, run), partial(_list_metrics, run)
-                summary = dict(run.summary_metrics)
-                code = str(summary.get("script_sha256") or "")[:CODE_DIGITS] or None
-                config = dict(run.config)
-                records.append(
-                    Record(run.name, config, list(run.tags), status, steps, created, *readers, summary, code)
-                )
+                config, summary = dict(run.config), dict(run.summary_metrics)
+                records.append(Record(run.name, config, list(run.tags), status, steps, created, *readers, summary))
     return records

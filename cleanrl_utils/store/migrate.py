@@ -17,6 +17,9 @@ BEFORE_THE_FLAG: dict[str, Any] = {
     "vector_env": False,
     "match_gymnasium": False,
 }
+# Flags that had a rule before configs recorded `automatic`, each with a flag that only the script with that rule has.
+HAD_A_RULE = {"gamma": "anneal_std", "init_logstd": "anneal_std", "learning_rate": "rnn", "rnn_size": "rnn"}
+HAD_A_RULE |= {"qrnn_window": "rnn"}
 
 
 # Configs

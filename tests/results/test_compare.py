@@ -15,7 +15,6 @@ from torch.utils.tensorboard import SummaryWriter
 from cleanrl_utils import compare as command
 from cleanrl_utils.config.flags import parse_flags
 from cleanrl_utils.results import aggregates
-from cleanrl_utils.results.plots import band
 from cleanrl_utils.results.records import make_curve
 from cleanrl_utils.results.reference import Reference, read_references
 from cleanrl_utils.store.events import EventWriter
@@ -171,13 +170,6 @@ def test_labels_stay_text():
     assert list(table()) == [("One", "'=1+1"), ("One", r"_x|$\frac$ <b>[red]")]
     assert r"| \_x\|&#36;\\frac&#36; &lt;b&gt;\[red\] |" in Path("compare.md").read_text("utf-8")
     assert r">_x|$\frac$ &lt;b&gt;[red]</text>" in Path("compare.svg").read_text("utf-8")
-
-
-def test_the_band_is_one_standard_deviation_and_one_seed_has_none():
-    curves = [make_curve([(step, step, slope * step) for step in range(1, 11)], RETURN) for slope in (1, 3)]
-    x, mean, std = band(curves, "steps")
-    np.testing.assert_allclose([mean, std], [2 * x, np.sqrt(2) * x])
-    assert band(curves[:1], "steps")[2] is None
 
 
 def test_published_scores_stand_beside_ours():

@@ -84,6 +84,27 @@ def test_seeds_from_before_and_after_an_edit_are_not_averaged(told_by, capsys):
 
 
 @quick
+def test_an_edited_environment_is_noticed_within_a_curve_and_between_curves(capsys):
+    for seed, name, code in [(1, "a", "1"), (2, "a", "2"), (1, "b", "2")]:
+        add_to_summary(write_run(name, "robot.py:Robot", seed, 10, wrappers={}), env_sha256=code * 64)
+    add_to_summary(write_run("c", "robot.py:Robot", 1, 10, wrappers={"noise:Noise": {}}), env_sha256="3" * 64)
+    assert compare().labels == ["a (env_code=1111111)", "a (env_code=2222222)", "b", "c"]
+    assert compare("--ignore env_code").labels == ["a", "b", "c"] and capsys.readouterr()
+    compare("--filters a?env_code=1111111 b")
+    assert "scores of different tasks" in capsys.readouterr().out
+    compare("--filters a?env_code=2222222 b c")
+    assert "code differs" not in capsys.readouterr().out
+
+
+@quick
+def test_a_runs_own_score_counts_and_not_that_of_the_episodes_which_ended_first():
+    add_to_summary(write_run("a", "One", 1, 10), train_return=0.5)
+    add_to_summary(write_run("b", "One", 1, 10), train_return=None)
+    comparison = compare()
+    assert comparison.cells["One", "a"][0].score == 0.5 and comparison.is_stale("One", "b")
+
+
+@quick
 def test_a_filter_over_two_settings_is_split(capsys):
     for stamp, rate in enumerate([1e-3, 3e-4]):
         write_run("my_ppo", "One", 1, 10, stamp=stamp, learning_rate=rate, track=bool(stamp))
@@ -95,8 +116,8 @@ def test_a_filter_over_two_settings_is_split(capsys):
 @pytest.mark.parametrize("recorded", [True, False], ids=["today's runs", "released runs"])
 def test_an_automatic_flag_is_one_curve_whatever_it_became(recorded):
     for env_id, gamma in [("Pendulum", 0.99), ("Hopper", 0.995)]:
-        write_run("a", env_id, 1, 10, gamma=gamma, **{"automatic": {"gamma": gamma}} if recorded else {})
-        write_run("a", env_id, 1, 20, stamp=2, gamma=0.9, **{"automatic": {}} if recorded else {})
+        write_run("a", env_id, 1, 10, gamma=gamma, **{"automatic": {"gamma": gamma}} if recorded else {"anneal_std": 1})
+        write_run("a", env_id, 1, 20, stamp=2, gamma=0.9, **{"automatic": {}} if recorded else {"anneal_std": 1})
     comparison = compare()
     assert comparison.labels == ["a (gamma=auto)", "a (gamma=0.9)"] and len(comparison.cells) == 4
     assert [row["estimate"] for row in rows("compare-aggregates.csv")] == ["0.0", "1.0", "1.0"]
@@ -159,6 +180,7 @@ def test_the_bands_and_the_smoothing():
         interval.confidence_interval, abs=0.3
     )
     assert line_of(curves[:4], "steps", LookArgs(band="ci")).edges is None
+    assert line_of(curves[:1], "steps", LookArgs()).edges is None
     jagged = make_curve([(step, step, (-1) ** step) for step in range(1, 101)], RETURN)
     assert abs(line_of([jagged], "steps", LookArgs(smooth=0.2)).mean[10:-10]).max() == pytest.approx(1 / 21)
 
