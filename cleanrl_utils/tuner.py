@@ -10,15 +10,15 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, Literal
-from urllib.parse import quote
 
 from cleanrl_utils.base.errors import UsageError, exit_on_error, import_extra
 from cleanrl_utils.base.progress import say
 from cleanrl_utils.config.flags import flag, parse_flags
-from cleanrl_utils.results.records import RETURN
+from cleanrl_utils.config.rules import Limit, NonNegativeInt, PositiveInt
+from cleanrl_utils.results.records import RETURN, TRAIN_RETURN
 from cleanrl_utils.results.targets import read_targets
 from cleanrl_utils.store.events import FINAL_RETURNS
-from cleanrl_utils.tuning.script import Script, flags_of
+from cleanrl_utils.tuning.script import Flags, Script, flags_of
 from cleanrl_utils.tuning.space import read_space, suggest, usual_space
 from cleanrl_utils.tuning.study import Tuner, study_folder
 
@@ -31,45 +31,45 @@ class Args:
 
     script: str  # the script's file
     env_ids: tuple[str, ...]  # environments to tune on
-    total_timesteps: int | None = None  # steps of each run; by default the script's
+    total_timesteps: PositiveInt | None = None  # steps of each run; by default the script's
     space: tuple[str, ...] = ()  # what to tune, as gamma=0.9,0.99 learning-rate=1e-4:1e-2:log; by default the usual
-    num_trials: int = 30  # trials in the study; raise it to go on with a finished one
-    num_seeds: int = 2  # seeds of each trial on each environment
-    start_seed: int = 101  # the first of those
-    final_seeds: int = 5  # fresh seeds for the best settings and the defaults; 0 runs none
-    prune: bool = True  # stop a trial that is below the median of the completed ones
+    num_trials: PositiveInt = 30  # trials in the study; raise it to go on with a finished one
+    num_seeds: PositiveInt = 2  # seeds of each trial on each environment
+    start_seed: NonNegativeInt = 101  # the first of those
+    final_seeds: NonNegativeInt = 5  # fresh seeds for the best settings and the defaults; 0 runs none
+    prune: bool = True  # stop a trial whose latest score is below the median of the completed ones
     metric: str | None = None  # the TensorBoard tag to tune; by default the final evaluation's return
-    metric_last_n_average_window: int = 50  # a run scores the mean of this many last values
+    metric_last_n_average_window: PositiveInt = 50  # a run scores the mean of this many last values
     direction: Literal["maximize", "minimize"] = "maximize"  # which way is better
     aggregation_type: Literal["average", "median", "max", "min"] = "average"  # over the environments
     target_scores: tuple[str, ...] = ()  # ENV=LOW,HIGH for each: its 0 and 1; by default the range of a default run
     study_name: str | None = None  # by default the script's name, and a hash of what is tuned and how it is scored
     studies_dir: str = "studies"  # folder that holds the studies' folders
     storage: str | None = None  # Optuna's database URL; by default study.db in the study's folder
-    workers: int = 1  # runs at once
-    timeout: float | None = None  # seconds that a run may take before its trial fails
+    workers: PositiveInt = 1  # runs at once
+    timeout: Limit | None = None  # seconds that a run may take before its trial fails
     executor: Literal["local", "slurm"] = "local"  # where the runs go
 
     slurm_partition: str | None = None  # Slurm partition
     slurm_account: str | None = None  # Slurm account
-    slurm_cpus: int | None = None  # cores for each run; by default 1
-    slurm_gpus: int | None = None  # GPUs for each run
+    slurm_cpus: PositiveInt | None = None  # cores for each run; by default 1
+    slurm_gpus: NonNegativeInt | None = None  # GPUs for each run
     slurm_mem: str | None = None  # memory for each run, such as 4G
     slurm_time: str = "24:00:00"  # time for each run: minutes, H:MM:SS or D-H:MM:SS
 
 
 def check(args: Args) -> None:
-    counts = "total_timesteps", "num_trials", "num_seeds", "metric_last_n_average_window", "workers", "slurm_cpus"
-    lowest = dict.fromkeys(counts, 1) | dict.fromkeys(["start_seed", "final_seeds", "slurm_gpus"], 0)
     for name, value in asdict(args).items():
-        if name in lowest and value is not None and value < lowest[name]:
-            raise UsageError(f"{flag(name)} must be {lowest[name]} or more, not {value}.")
         if name.startswith("slurm_") and value != getattr(Args, name) and args.executor != "slurm":
             raise UsageError(f"{flag(name)} needs --executor slurm.")
-    if args.timeout is not None and not args.timeout > 0:
-        raise UsageError(f"--timeout must be above 0 seconds, not {args.timeout}.")
     if not args.env_ids:
         raise UsageError("--env-ids needs an environment, such as Pendulum-v1.")
+
+
+def _default_metric(script: Script, fixed: Flags) -> str:
+    if "eval-episodes" not in script.flags:  # not one of ours
+        return RETURN
+    return TRAIN_RETURN if str(fixed.get("eval-episodes")) == "0" else FINAL_RETURNS
 
 
 def _default_name(args: Args, script: Script, *problem: Any) -> str:
@@ -88,14 +88,14 @@ def tune(args: Args, script_words: Sequence[str] = ()) -> None:
     typed_flags = [word[2:].partition("=")[0].replace("_", "-") for word in script_words if word.startswith("--")]
     if both := [name for name in space if name in typed_flags]:
         raise UsageError(f"--{both[0]} is both tuned by --space and fixed after --. Take one of them out.")
-    entries = args.space or usual_space(script.flags, typed_flags)
+    entries = args.space or usual_space(script.flags, typed_flags, script.action_kinds(fixed, args.env_ids))
     if not (space := read_space(entries)):
         raise UsageError(f"none of the usual flags of {args.script} is left to tune. Name some with --space.")
     script.check(space)
-    evaluates = "eval-episodes" in script.flags and str(fixed.get("eval-episodes")) != "0"
-    metric = args.metric or (FINAL_RETURNS if evaluates else RETURN)
+    metric = args.metric or _default_metric(script, fixed)
     name = args.study_name or _default_name(args, script, fixed, space, metric)
-    database = quote((study_folder(args.studies_dir, name) / "study.db").absolute().as_posix(), safe="/:")
+    database = study_folder(args.studies_dir, name) / "study.db"
+    own_storage = import_extra("sqlalchemy", "tune").URL.create("sqlite", database=str(database))
     slurm = {name.removeprefix("slurm_"): value for name, value in asdict(args).items() if name.startswith("slurm_")}
     tuner = Tuner(
         script,
@@ -106,7 +106,7 @@ def tune(args: Args, script_words: Sequence[str] = ()) -> None:
         args.aggregation_type,
         args.metric_last_n_average_window,
         pruner=None if args.prune else optuna.pruners.NopPruner(),
-        storage=args.storage or f"sqlite:///{database}",
+        storage=args.storage or str(own_storage),
         study_name=name,
         flags=fixed,
         workers=args.workers,
@@ -116,6 +116,7 @@ def tune(args: Args, script_words: Sequence[str] = ()) -> None:
         final_seeds=args.final_seeds,
         scale_by_defaults=True,
         studies_dir=args.studies_dir,
+        space=space,
     )
     say(f"Tuning {metric} over --space {' '.join(entries)}")
     tuner.tune(args.num_trials, args.num_seeds)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from cleanrl_utils.base.errors import UsageError
 from cleanrl_utils.results.local_runs import read_rows, read_run
-from cleanrl_utils.results.records import PER_EPISODE, RETURN, has_dried_up, standing_rows
+from cleanrl_utils.results.records import PER_EPISODE, RETURN, TRAIN_RETURN, has_dried_up, standing_rows
 from cleanrl_utils.store.events import FINAL_RETURNS
 from cleanrl_utils.sweep.job import Job
 
@@ -37,29 +38,36 @@ class Objective:
     targets: dict[str, tuple[float, float] | None]  # for each environment, the scores that count as 0 and 1
 
     def read(self, job: Job) -> Reading:
-        """A final evaluation says nothing until the end, so until then the training return stands in."""
+        """Until the end, the training return stands in for an evaluation."""
         folder = job.run_folder()
         if folder is None or not (run := read_run(folder, folder)):
             return Reading([], math.nan)
-        course = RETURN if self.metric in (FINAL_RETURNS, "eval/mean_return") else self.metric
-        steps, _, values = standing_rows(read_rows(folder, course))
-        reached = max([run.steps, *steps[-1:], *(step for step, _, _ in read_rows(folder, "charts/SPS")[-1:])])
+        rows = cache(lambda tag: standing_rows(read_rows(folder, tag)))
+        course = self.metric
+        if course in (FINAL_RETURNS, "eval/mean_return", RETURN):
+            course = TRAIN_RETURN if "train_return" in run.summary else RETURN
+        reached = max([run.steps, *rows(course)[0][-1:], *rows("charts/SPS")[0][-1:]])
 
-        def is_stale_at(count: int, end: float) -> bool:
-            return course.endswith(PER_EPISODE) and has_dried_up(steps[:count], end, self.window)
+        def up_to(end: float, tag: str) -> np.ndarray:
+            return rows(tag)[:, rows(tag)[0] <= end]
+
+        def is_stale_at(end: float, tag: str) -> bool:
+            episodes = RETURN if tag == TRAIN_RETURN else tag
+            steps = up_to(end, episodes)[0]
+            return episodes.endswith(PER_EPISODE) and len(steps) > 0 and has_dried_up(steps, end, self.window)
 
         rungs: list[float | None] = []
         total = float(run.config.get("total_timesteps") or math.inf)
         for end in (total * rung / RUNGS for rung in range(1, RUNGS)):
             if end < reached:
-                count = int(np.searchsorted(steps, end, side="right"))
-                rungs.append(self._mean(values[:count]) if count and not is_stale_at(count, end) else None)
-        if course != self.metric:
-            return Reading(rungs, self._mean(standing_rows(read_rows(folder, self.metric))[2]))
-        return Reading(rungs, self._mean(values), len(values) > 0 and is_stale_at(len(values), reached))
+                values = up_to(end, course)[2]
+                rungs.append(self._mean(values, course) if len(values) and not is_stale_at(end, course) else None)
+        stale = not self.metric.startswith("eval/") and is_stale_at(reached, self.metric)
+        return Reading(rungs, self._mean(rows(self.metric)[2], self.metric), stale)
 
-    def _mean(self, values: np.ndarray) -> float:
-        return float(values[-self.window :].mean()) if len(values) else math.nan
+    def _mean(self, values: np.ndarray, tag: str) -> float:
+        window = 1 if tag == TRAIN_RETURN else self.window  # that is a mean already
+        return float(values[-window:].mean()) if len(values) else math.nan
 
     def by_seed(self, jobs: Sequence[Job], scores: Sequence[float]) -> list[float]:
         """Each seed's aggregate over the environments."""
@@ -78,7 +86,7 @@ class Objective:
         if folder is None or not (run := read_run(folder, folder)):
             raise UsageError(f"{job.name} left no run folder that can be found. Its log is {job.path('.log')}.")
         if self.metric not in (metrics := run.list_metrics()):
-            hint = " No episode ended: train for longer." if self.metric == RETURN else ""
+            hint = " Too few episodes ended: train for longer." if self.metric in (RETURN, TRAIN_RETURN) else ""
             raise UsageError(f"{folder} has no {self.metric}.{hint} Its metrics are: {', '.join(sorted(metrics))}.")
 
     def span(self, job: Job) -> tuple[float, float]:

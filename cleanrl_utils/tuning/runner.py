@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cleanrl_utils.base.errors import Interrupted
+from cleanrl_utils.base.errors import Interrupted, UsageError
 from cleanrl_utils.base.jobs import available_cores
 from cleanrl_utils.base.progress import say
 from cleanrl_utils.base.signals import StopSignals
@@ -17,6 +17,7 @@ from cleanrl_utils.sweep.history import is_done
 from cleanrl_utils.sweep.job import Job, Settings
 from cleanrl_utils.sweep.local import LocalPool
 from cleanrl_utils.sweep.slurm import SlurmPool
+from cleanrl_utils.sweep.traces import edited
 from cleanrl_utils.sweep.view import View
 from cleanrl_utils.tuning.script import Script
 
@@ -32,12 +33,21 @@ class Runner:
     workers: int
     pool: LocalPool | SlurmPool
     signals: StopSignals
+    code: Mapping[str, str | None]  # the study's files, as they were when it was opened
 
     def jobs(self, flags: Mapping[str, Any], name: str, seeds: Iterable[int], place: str) -> list[Job]:
         """Seed by seed. Their run folders go in the study's folder `place`."""
         command = self.script.command(flags, name, self.folder / place)
         logs = self.folder.absolute() / "logs"
         return [Job(command, env_id, seed, logs, f"({name})") for seed in seeds for env_id in self.env_ids]
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        if names := edited(self.code):
+            raise UsageError(
+                f"{', '.join(names)} changed while the study ran, and trials of different code cannot be ranked "
+                "together. Put that back and run this again, or start a new study with another --study-name."
+            )
+        self.pool.submit(jobs)
 
     def active(self) -> set[Job]:
         """The jobs that wait or run. A job that a signal ended must not be taken for one that failed."""
@@ -48,7 +58,7 @@ class Runner:
 
     def run_all(self, jobs: Sequence[Job]) -> None:
         if left := [job for job in jobs if not is_done(job)]:
-            self.pool.submit(left)
+            self.submit(left)
             with View(left, self.workers) as view:
                 while self.active() & set(left):
                     view.refresh()
@@ -63,6 +73,7 @@ def running(
     workers: int,
     slurm: dict[str, Any] | None,
     timeout: float | None,
+    code: Mapping[str, str | None],
 ) -> Iterator[Runner]:
     """Leaving it stops the jobs, which save a checkpoint. Slurm's go on after a logout."""
     threads = slurm["cpus_per_task"] if slurm else max(1, available_cores() // workers)
@@ -71,7 +82,7 @@ def running(
     with StopSignals() as signals, pool:
         signals.held = True
         try:
-            yield Runner(script, env_ids, folder, workers, pool, signals)
+            yield Runner(script, env_ids, folder, workers, pool, signals, code)
         finally:
             if signals.received:
                 say(f"Stopped. The study is kept in {folder}: run this again, with its name, to go on.")

@@ -79,6 +79,17 @@ class Script:
             if name not in self.flags:
                 raise UsageError(f"{self.path} has no flag --{name}.{did_you_mean(name, self.flags)}")
 
+    def action_kinds(self, flags: Mapping[str, Any], env_ids: Sequence[str]) -> set[str]:
+        """Which of "continuous" and "discrete" the tasks' actions are. Only a script that takes both is asked."""
+        if "init-logstd" not in self.flags:
+            return {"discrete"}
+        if not self.flags & {"rnn", "ignore-keys"}:
+            return {"continuous"}
+        from cleanrl_utils.tuning.actions import kinds_in  # it imports torch
+
+        words = self.command({name: value for name, value in flags.items() if name != "device"})[2:]  # on a login node
+        return {kind for env_id in env_ids for kind in kinds_in(self.path, [*words, "--env-id", env_id])}
+
     def command(self, flags: Mapping[str, Any], name: str = "", runs_dir: Path | None = None) -> tuple[str, ...]:
         self.check(flags)
         place = {"exp-name": name, "runs-dir": runs_dir}

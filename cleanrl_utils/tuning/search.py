@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import median
 from typing import Any
 
 import optuna
@@ -18,6 +19,21 @@ from cleanrl_utils.tuning.runner import POLL_SECONDS, Runner, failure, was_refus
 from cleanrl_utils.tuning.script import Flags
 
 HOPELESS = 5  # failed trials, with none that got a score, after which the fault is taken not to be theirs
+FEWEST_COMPLETE = 5  # trials, before any is pruned
+FIRST_PRUNED_STEP = 4
+
+
+class LatestBelowMedian(optuna.pruners.BasePruner):
+    """Optuna's `MedianPruner` reads a trial's best value so far, and so keeps one that peaked and collapsed."""
+
+    def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
+        step = trial.last_step or 0
+        complete = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
+        others = [other.intermediate_values[step] for other in complete if step in other.intermediate_values]
+        if len(complete) < FEWEST_COMPLETE or step < FIRST_PRUNED_STEP or not others:
+            return False
+        lead = trial.intermediate_values[step] - median(others)
+        return not (lead >= 0 if study.direction.name == "MAXIMIZE" else lead <= 0)
 
 
 @dataclass
@@ -49,20 +65,24 @@ class Search:
     flags_for: Callable[[optuna.Trial], Flags]
     seeds: Sequence[int]
     on_end: Callable[[FrozenTrial], None]
+    owner: str  # tells this tuner's trials from those of others that share the storage
 
     def run(self, num_trials: int) -> None:
         """Until the study has that many trials. Those that a killed search left open go on from their checkpoints."""
         self._open: list[OpenTrial] = []
-        self._left_open = self.study.get_trials(states=(TrialState.RUNNING,))
+        running = self.study.get_trials(states=(TrialState.RUNNING,))
+        self._left_open = [trial for trial in running if trial.user_attrs.get("owner", self.owner) == self.owner]
         self._failed: list[Job] = []
         self._warned_of_staleness = False
         trials = self.study.trials
         # If all failed, the cause may have been mended since, so they do not use up the budget.
-        counted = [t for t in trials if t.state.is_finished()] if has_score(self.study) else []
-        self._to_ask = num_trials - len(counted) - len(self._left_open)
+        ended = sum(trial.state.is_finished() for trial in trials)
+        self._budget = num_trials + (0 if has_score(self.study) else ended)
         if trials:
-            say(f"Going on: {len(counted)} trials have ended, and {len(self._left_open)} were under way.")
-        while self._open or self._left_open or self._to_ask > 0:
+            others = len(running) - len(self._left_open)
+            elsewhere = f" {others} more are open in a tuner with another folder, and are left to it." * bool(others)
+            say(f"Going on: {ended} trials have ended, and {len(self._left_open)} were under way.{elsewhere}")
+        while self._open or self._has_more():
             active = self.runner.active()
             for each in list(self._open):
                 self._follow(each, active)
@@ -75,12 +95,16 @@ class Search:
             kind = UsageError if all(map(was_refused, self._failed)) else RunError
             raise kind(f"all {len(self._failed)} trials failed. The last: {failure(job)}\nIts log: {job.path('.log')}")
 
+    def _has_more(self) -> bool:
+        begun = sum(trial.state != TrialState.WAITING for trial in self.study.get_trials(deepcopy=False))
+        return bool(self._left_open) or begun < self._budget
+
     def _fill(self, active: set[Job]) -> None:
         """A trial runs one job at a time, so that pruning saves the rest. Spare workers take more of them."""
         busy = len(active)
         while busy < self.runner.workers:
             idle = [each for each in self._open if each.waiting and not active & set(each.jobs)]
-            if not idle and (self._left_open or self._to_ask > 0):
+            if not idle and self._has_more():
                 self._open.append(new := self._next_trial())
                 idle = [new] if new.waiting else []
                 if not idle:
@@ -88,7 +112,7 @@ class Search:
             if not (ready := idle or [each for each in self._open if each.waiting]):
                 return
             job = ready[0].waiting.pop(0)
-            self.runner.pool.submit([job])
+            self.runner.submit([job])
             active = active | {job}
             busy += 1
 
@@ -99,7 +123,7 @@ class Search:
             trial = optuna.Trial(self.study, self.storage.get_trial_id_from_study_id_trial_number(study_id, number))
         else:
             trial = self.study.ask()
-            self._to_ask -= 1
+            trial.set_user_attr("owner", self.owner)
         flags = self.flags_for(trial)  # a trial that has its values is given the same again
         trial.set_user_attr("flags", flags)
         jobs = self.runner.jobs(self.fixed | flags, f"trial-{trial.number}", self.seeds, "trials")
@@ -164,7 +188,7 @@ class Search:
         except RuntimeError as error:  # how a grid's sampler says, outside `optimize`, that it has no more
             if "Study.stop" not in str(error):
                 raise
-            self._to_ask = 0
+            self._budget = 0
         best = ""
         if state == TrialState.COMPLETE:
             best = f"; the best is trial {self.study.best_trial.number}, with {self.study.best_value:.5g}"

@@ -19,17 +19,13 @@ USUAL = {
     "clip-coef": "0.1:0.4",
     "update-epochs": "2:12",
     "num-steps": "32,64,128,256",
-    "ent-coef": "1e-4:5e-2:log",
 }
-# Changes for a script that has the first flag and lacks the second. None takes a flag out of the search.
-SPECIAL: list[tuple[str, str, dict[str, str | None]]] = [
-    # A Gaussian's noise is set directly, and an entropy bonus does little.
-    ("anneal-std", "rnn", {"ent-coef": None, "init-logstd": "-1.5:0"}),
-    # Convolutions want smaller steps, and an epoch costs much more.
-    ("clip-rewards", "rnn", {"learning-rate": "1e-4:1.5e-3:log", "update-epochs": "2:5", "gamma": "0.98,0.99,0.995"}),
-    # A rollout is as far back as a gradient goes.
-    ("rnn", "", {"learning-rate": "3e-4:6e-3:log", "rnn-size": "32,64,128", "num-steps": "32,64,128"}),
-]
+# A Gaussian's noise is set directly, and an entropy bonus does little for it.
+EXPLORATION = {"discrete": {"ent-coef": "1e-4:5e-2:log"}, "continuous": {"init-logstd": "-1.5:0"}}
+# Convolutions want smaller steps, and an epoch costs much more.
+ATARI = {"learning-rate": "1e-4:1.5e-3:log", "update-epochs": "2:5", "gamma": "0.98,0.99,0.995"}
+# A rollout is as far back as a gradient goes.
+RECURRENT = {"learning-rate": "3e-4:6e-3:log", "rnn-size": "32,64,128", "num-steps": "32,64,128"}
 
 
 class Range(NamedTuple):
@@ -66,12 +62,11 @@ def read_space(entries: Sequence[str]) -> Space:
     return space
 
 
-def usual_space(flags: Collection[str], fixed: Collection[str]) -> list[str]:
-    ranges: dict[str, str | None] = dict(USUAL)
-    for has, lacks, changes in SPECIAL:
-        if has in flags and lacks not in flags:
-            ranges |= changes
-    return [f"{name}={text}" for name, text in ranges.items() if text and name in flags and name not in fixed]
+def usual_space(flags: Collection[str], fixed: Collection[str], action_kinds: Collection[str]) -> list[str]:
+    ranges = USUAL | (RECURRENT if "rnn" in flags else ATARI if "clip-rewards" in flags else {})
+    for kind in sorted(action_kinds):
+        ranges |= EXPLORATION[kind]
+    return [f"{name}={text}" for name, text in ranges.items() if name in flags and name not in fixed]
 
 
 def suggest(space: Space, trial: "Trial") -> Flags:

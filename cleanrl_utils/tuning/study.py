@@ -2,24 +2,30 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cleanrl_utils.base.errors import RunError, UsageError, first_line, import_extra
-from cleanrl_utils.base.files import file_name, read_json
+from cleanrl_utils.base.files import file_name, read_json, write_bytes
 from cleanrl_utils.base.progress import say
+from cleanrl_utils.base.sources import digest, script_files
 from cleanrl_utils.results.targets import checked_range
-from cleanrl_utils.store.run_folder import lock_folder, source_hash
+from cleanrl_utils.store.run_folder import lock_folder
 from cleanrl_utils.sweep.resources import job_resources
 from cleanrl_utils.sweep.slurm import check_slurm
+from cleanrl_utils.sweep.traces import code_of, edited
 from cleanrl_utils.tuning.objective import AGGREGATIONS, Objective
 from cleanrl_utils.tuning.runner import Runner, failure, running, was_refused
 from cleanrl_utils.tuning.script import Flags, Script, hyphenated
 
 if TYPE_CHECKING:
     import optuna
+
+# How Optuna says that a parameter was drawn from something else before.
+OTHER_SPACE = ("does not support dynamic value space", "Cannot set different")
 
 
 def _at_least(lowest: int, **values: int) -> None:
@@ -63,6 +69,7 @@ class Tuner:
         final_seeds: int = 5,
         scale_by_defaults: bool = False,  # in place of target scores: the range that a run of the defaults covers
         studies_dir: str = "studies",
+        space: Any = None,  # describes what `params_fn` draws from, so that a study refuses to go on with another
     ) -> None:
         self._optuna = import_extra("optuna", "tune")
         if direction not in ("maximize", "minimize"):
@@ -79,6 +86,7 @@ class Tuner:
         self.script = script if isinstance(script, Script) else Script(script)
         self.objective = Objective(metric, metric_last_n_average_window, aggregation_type, targets)
         self.params_fn = params_fn
+        self.space = space
         self.direction = direction
         self.sampler = sampler
         self.pruner = pruner
@@ -107,9 +115,10 @@ class Tuner:
             import_extra("submitit", "slurm")
             check_slurm()
         env_ids = list(self.objective.targets)
+        code = code_of([*self.script.command(self.flags), *env_ids])
         with (
-            self._opened(seeds) as (study, storage),
-            running(self.script, env_ids, self.folder, self.workers, self.slurm, self.timeout) as runner,
+            self._opened(seeds, code) as (study, storage),
+            running(self.script, env_ids, self.folder, self.workers, self.slurm, self.timeout, code) as runner,
         ):
             say(f"Study {self.study_name}, in {self.folder}")
             objective = self._scaled(study, runner, seeds)
@@ -118,21 +127,45 @@ class Tuner:
                 verdict.write_trials(self.folder / "trials.csv", study)
                 self._log_to_wandb(trial)
 
-            search.Search(study, storage, runner, objective, self.flags, self._flags_for, seeds, on_end).run(num_trials)
+            parts = study, storage, runner, objective, self.flags, self._flags_for, seeds, on_end, self._owner()
+            search.Search(*parts).run(num_trials)
             if not study.get_trials(states=(self._optuna.trial.TrialState.COMPLETE,)):
                 raise RunError(f"no trial was completed: {self.folder / 'trials.csv'} says how each ended.")
             verdict.conclude(study, runner, objective, self.flags, range(first_fresh, first_fresh + self.final_seeds))
             return study.best_trial
 
     def _flags_for(self, trial: "optuna.Trial") -> Flags:
-        flags = self.params_fn(trial)
+        if self.sampler is None:  # seeded by the trial, so that no two tuners, and no restart, draw the same values
+            trial.study.sampler = self._optuna.samplers.TPESampler(seed=trial.number, constant_liar=True)
+        try:
+            flags = self.params_fn(trial)
+        except ValueError as error:
+            if not any(words in str(error) for words in OTHER_SPACE):
+                raise
+            raise self._refusal("the search space") from None
         if not isinstance(flags, Mapping):
             raise UsageError(f"params_fn must return a dictionary of flags, not {flags!r}.")
         return _as_stored(hyphenated(flags))
 
+    def _owner(self) -> str:
+        """The folder's own name. One tuner at a time has the folder, so its open trials were left by one that died."""
+        path = self.folder / "logs" / "owner"
+        if not path.exists():
+            write_bytes(path, uuid.uuid4().hex.encode())
+        return path.read_text()
+
+    def _refusal(self, changed: str) -> UsageError:
+        return UsageError(
+            f"the study {self.study_name} began with something else as {changed}. "
+            "Put that back, or start a new study with another --study-name."
+        )
+
     @contextmanager
-    def _opened(self, seeds: range) -> Iterator[tuple["optuna.Study", "optuna.storages.BaseStorage"]]:
-        """One tuner at a time has a study, so a trial that is open at the start was left by one that died."""
+    def _opened(
+        self, seeds: range, code: Iterable[str]
+    ) -> Iterator[tuple["optuna.Study", "optuna.storages.BaseStorage"]]:
+        from cleanrl_utils.tuning.search import LatestBelowMedian
+
         optuna = self._optuna
         try:
             (self.folder / "logs").mkdir(parents=True, exist_ok=True)
@@ -148,44 +181,48 @@ class Tuner:
                 raise UsageError(
                     f"cannot open the storage ({first_line(error)}). It is a URL, as sqlite:///a.db."
                 ) from None
-            pruner = self.pruner or optuna.pruners.MedianPruner(n_startup_trials=5, n_warmup_steps=4)
+            pruner = self.pruner or LatestBelowMedian()
             options = {"study_name": self.study_name, "direction": self.direction, "load_if_exists": True}
             study = optuna.create_study(storage=storage, sampler=self.sampler, pruner=pruner, **options)
-            if self.sampler is None:
-                study.sampler = optuna.samplers.TPESampler(seed=len(study.trials), constant_liar=self.workers > 1)
-            elif study.trials:
+            if study.trials:
                 study.sampler.reseed_rng()  # or a seeded one would draw its first trials again
-            self._check_unchanged(study, seeds)
+            self._check_unchanged(study, seeds, code)
             yield study, storage
         finally:
             optuna.logging.set_verbosity(verbosity)
             lock.release()
 
-    def _check_unchanged(self, study: "optuna.Study", seeds: range) -> None:
+    def _check_unchanged(self, study: "optuna.Study", seeds: range, code: Iterable[str]) -> None:
         """Trials that were scored in different ways cannot be ranked together."""
+        scripts = script_files(self.script.path)
+        others = {Path(name).resolve() for name in code}.difference(scripts)
         problem = {
-            "the script's code": source_hash(self.script.path),
+            "the script's code": digest(scripts),
+            "the code of the environments and wrappers": digest(others),
             "the fixed flags": self.flags,
+            "the search space": _as_stored(self.space),
             "the seeds": list(seeds),
             "the metric": [self.objective.metric, self.objective.window, self.objective.aggregation],
             "the environments or their target scores": _as_stored(self.objective.targets),
         }
-        before = study.user_attrs.get("problem", problem)
-        changed = [name for name in problem if before.get(name) != problem[name]]
-        if not any(trial.intermediate_values or trial.values for trial in study.trials):
-            changed = []
-        if changed or study.direction.name.lower() != self.direction:
-            raise UsageError(
-                f"the study {self.study_name} began with something else as {' and '.join(changed) or 'its direction'}. "
-                "Put that back, or start a new study with another --study-name."
-            )
+        before = problem | study.user_attrs.get("problem", {})
+
+        def counts(trial: "optuna.trial.FrozenTrial") -> bool:
+            is_anothers = trial.state.name == "RUNNING" and trial.user_attrs.get("owner") != self._owner()
+            return bool(trial.intermediate_values or trial.values or is_anothers)
+
+        changed = [name for name in problem if before[name] != problem[name]]
+        if changed and any(map(counts, study.trials)):
+            raise self._refusal(" and ".join(changed))
+        if study.direction.name.lower() != self.direction:
+            raise self._refusal("its direction")
         # A finished job is not run again, and may be from a study of this name in another database.
-        states = (read_json(path) for path in (self.folder / "logs").glob("*.json"))
-        codes = {
-            state.get("code", {}).get(str(self.script.path)) for state in states if state.get("status") == "finished"
-        }
-        if codes - {None, problem["the script's code"]}:
-            raise UsageError(f"{self.folder} holds runs of other code. Delete it, or choose another --study-name.")
+        for state in map(read_json, (self.folder / "logs").glob("*.json")):
+            if state.get("status") == "finished" and (names := edited(state.get("code", {}))):
+                raise UsageError(
+                    f"{self.folder} holds runs of other code: {', '.join(names)} has changed. "
+                    "Put that back, or start a new study with another --study-name."
+                )
         study.set_user_attr("problem", problem)
 
     def _scaled(self, study: "optuna.Study", runner: Runner, seeds: range) -> Objective:

@@ -2,15 +2,16 @@
 
 import io
 import math
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from statistics import fmean, variance
+from statistics import fmean
 from typing import Any
 
 import optuna
 from ruamel.yaml import YAML
-from scipy.special import stdtrit
+from scipy.stats import ttest_ind
 
 from cleanrl_utils.base.files import write_bytes
 from cleanrl_utils.base.markup import shell_line
@@ -63,10 +64,8 @@ def conclusion(tuned: Sequence[float], defaults: Sequence[float], maximize: bool
         return f"{opening}, with too few seeds for an interval, which needs {FEWEST_SEEDS}."
     if len(set(tuned)) == len(set(defaults)) == 1:
         return f"{opening}, on every seed."
-    errors = [variance(scores) / len(scores) for scores in (tuned, defaults)]
-    freedom = sum(errors) ** 2 / (errors[0] ** 2 / (len(tuned) - 1) + errors[1] ** 2 / (len(defaults) - 1))
-    reach = stdtrit(freedom, 0.975) * math.sqrt(sum(errors))
-    low, high = difference - reach, difference + reach
+    with warnings.catch_warnings(action="ignore"):  # of precision, where one side has the same score on every seed
+        low, high = ttest_ind(tuned, defaults, equal_var=False).confidence_interval(0.95)
     if low <= 0 <= high:
         verdict = "These seeds do not tell them apart."
     else:

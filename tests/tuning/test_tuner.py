@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import signal
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -17,16 +18,35 @@ from scipy import stats
 
 from cleanrl_utils import tuner as command
 from cleanrl_utils.base.errors import RunError
+from cleanrl_utils.base.files import write_json
 from cleanrl_utils.config.config_file import read_config
+from cleanrl_utils.config.flags import field_types
+from cleanrl_utils.store.events import EventWriter
 from cleanrl_utils.store.resolve import parse_args, resolve_args
+from cleanrl_utils.sweep.job import Job
 from cleanrl_utils.tuner import Tuner
 from cleanrl_utils.tuning import runner, space
+from cleanrl_utils.tuning.objective import Objective
 from cleanrl_utils.tuning.script import Script, flags_of
 
 optuna = pytest.importorskip("optuna", reason="needs the tune extra")
 from cleanrl_utils.tuning import search, verdict  # noqa: E402
 
 RETURN = "charts/episodic_return"
+MIXED = """
+import gymnasium as gym
+
+class Mixed(gym.Env):
+    observation_space = gym.spaces.Discrete(2)
+    action_space = gym.spaces.Dict(gear=gym.spaces.Discrete(3), wheel=gym.spaces.Box(-1, 1, (1,)))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 0, 0.0, True, False, {}
+"""
 TUNER = ["-m", "cleanrl_utils.tuner", "--script", "toy.py"]
 
 
@@ -95,6 +115,100 @@ def test_a_poor_trial_is_pruned_while_it_trains_and_a_diverged_one_fails():
 def test_the_default_pruner_drops_what_is_below_the_median():
     best = tuner_over([2, 2.1, 2.2, 2.3, 2.4, 4, 1], workers=1).tune(7, 1)
     assert [row["state"] for row in trials()[5:]] == ["pruned", "complete"] and best.number == 6
+
+
+@pytest.mark.parametrize(("direction", "sign"), [("maximize", 1), ("minimize", -1)])
+def test_a_trial_is_judged_by_its_latest_value(direction, sign):
+    study = optuna.create_study(direction=direction, pruner=search.LatestBelowMedian())
+    for level in range(5):
+        values = dict.fromkeys(range(1, 11), sign * level)
+        study.add_trial(optuna.trial.create_trial(value=sign * level, intermediate_values=values))
+    trial, pruned = study.ask(), []
+    for step, value in enumerate([0, 0, 0, 9, 2, 1, np.nan], 1):
+        trial.report(sign * value, step)
+        pruned.append(trial.should_prune())
+    assert pruned == [False] * 5 + [True] * 2
+
+
+ONE_TRIAL = "--num-trials 1 --num-seeds 1 --final-seeds 0 --study-name s"
+
+
+def test_a_study_goes_on_only_with_its_own_environment_and_space():
+    Path("robot.py").write_text("reward = 1")
+    line = f"{ONE_TRIAL} --env-ids robot.py:Robot --studies-dir 'my 100% studies'"
+    tune(f"{line} --space x=1,2")
+    assert Path("my 100% studies/s/study.db").stat().st_size
+    assert "the search space" in refusal(tune, f"{line} --space x=1,3 --num-trials 2")
+    Path("robot.py").write_text("reward = 50")
+    assert "code of the environments" in refusal(tune, f"{line} --space x=1,2 --num-trials 2") and len(calls()) == 1
+
+
+def test_an_edit_while_a_study_runs_stops_it_and_so_does_another_space_from_python():
+    def edits(trial):
+        Path("robot.py").write_text(f"reward = {trial.number}")
+        return {"x": trial.suggest_categorical("x", [1, 2])}
+
+    def tuner(params_fn):
+        return Tuner("toy.py", RETURN, {"robot:Robot": None}, params_fn, storage=storage, study_name="s", final_seeds=0)
+
+    storage = optuna.storages.InMemoryStorage()
+    Path("robot.py").write_text("reward = 0")
+    assert "robot.py changed while" in refusal(tuner(edits).tune, 2, 1) and len(calls()) == 1
+    Path("robot.py").write_text("reward = 0")
+    assert "the search space" in refusal(tuner(lambda trial: {"x": trial.suggest_float("x", 1, 2)}).tune, 2, 1)
+
+
+def test_two_tuners_on_one_storage_keep_their_own_trials():
+    line = f"{ONE_TRIAL} --env-ids A --space x=1 learning-rate=0.1:0.9 --storage sqlite:///both.db --num-trials 2"
+    Path("hold-1").touch()
+    first = start(*TUNER, *line.split(), "--studies-dir", "first")
+    wait_for(calls)
+    os.kill(calls()[0]["pid"], signal.SIGSTOP)
+    Path("hold-1").unlink()
+    try:
+        tune(line)
+    finally:
+        os.kill(calls()[0]["pid"], signal.SIGCONT)
+    assert "Trial 0 scored" in first.communicate(timeout=120)[0] and first.returncode == 0
+    ran = [(call["exp_name"], call["runs_dir"]) for call in calls()]
+    assert ran == [("trial-0", "first/s/trials"), ("trial-1", "studies/s/trials")]
+    assert calls()[0]["learning_rate"] != calls()[1]["learning_rate"]
+
+
+def test_the_episodes_that_end_first_neither_score_nor_prune_a_run():
+    job = Job(("x",), "A", 1, Path.cwd())
+    folder = Path.cwd()
+    write_json(folder / "config.json", {"env_id": "A", "exp_name": "a", "total_timesteps": 1500})
+    write_json(folder / "summary.json", {"status": "finished", "global_step": 1500, "train_return": 0.25})
+    job.set_state("finished", run_dir=str(folder))
+    writer = EventWriter(folder, 0)
+    for step in range(10, 1500, 10):
+        writer.scalar(RETURN, 1, step)
+    for step, value in [(1000, 0.5), (1300, 0.25)]:
+        writer.scalar("charts/train_return", value, step)
+    writer.close()
+    metric = command._default_metric(Script("toy.py"), {"eval-episodes": 0})
+    reading = Objective(metric, 50, "average", {"A": None}).read(job)
+    assert reading.rungs == [None] * 6 + [0.5, 0.5, 0.25] and reading.score == 0.25
+
+
+@pytest.mark.parametrize(
+    ("name", "env_id", "searched"),
+    [
+        ("ppo_structured", "CartPole-v1", {"ent-coef"}),
+        ("ppo_structured", "Pendulum-v1", {"init-logstd"}),
+        ("ppo_structured", "mixed.py:Mixed", {"ent-coef", "init-logstd"}),
+        ("ppo_qrnn", "PendulumNoVel-v1", {"init-logstd"}),
+        ("ppo", "CartPole-v1", {"ent-coef"}),
+        ("ppo_continuous_action", "Pendulum-v1", {"init-logstd"}),
+    ],
+)
+def test_exploration_is_searched_by_the_tasks_actions(name, env_id, searched):
+    Path("mixed.py").write_text(MIXED)
+    script = Script(ROOT / f"cleanrl/{name}.py")
+    script.flags = {flag.replace("_", "-") for flag in field_types(import_module(f"cleanrl.{name}").Args)}
+    ranges = space.read_space(space.usual_space(script.flags, [], script.action_kinds({}, [env_id])))
+    assert ranges.keys() & {"ent-coef", "init-logstd"} == searched
 
 
 def test_minimize_takes_the_lowest_and_old_runs_do_not_stand_in_for_new_code():
@@ -204,7 +318,7 @@ def test_each_script_takes_every_point_of_its_usual_space(name, capsys):
         parse_args(module.Args, ["--help"])
     Path("help.py").write_text(f"print({capsys.readouterr().out!r})")
     script = Script("help.py")
-    ranges = space.read_space(space.usual_space(script.flags, ["clip-coef"]))
+    ranges = space.read_space(space.usual_space(script.flags, ["clip-coef"], ["continuous", "discrete"]))
     assert {"learning-rate", "gamma"} <= ranges.keys() and "clip-coef" not in ranges
     assert ("rnn-size" in ranges) == (name == "ppo_qrnn")
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
@@ -245,5 +359,5 @@ def test_the_manuals_examples_run_on_the_stand_in():
     code = re.search(r"```py\n(.*?)```", page, re.S)[1].replace("100_000", "200").replace("workers=2", "final_seeds=0")
     exec(code.replace("num_trials=20, num_seeds=2", "1, 1"), names := {})
     assert names["best"].value == pytest.approx((9 * 21 / 40 + 0.101) / 500 + 0.5)
-    ranges = [*space.USUAL.values(), *(text for *_, changes in space.SPECIAL for text in changes.values() if text)]
-    assert all(f"`{text}`" in page for text in ranges)
+    tables = space.USUAL, space.ATARI, space.RECURRENT, *space.EXPLORATION.values()
+    assert all(f"`{text}`" in page for table in tables for text in table.values())
