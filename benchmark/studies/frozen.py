@@ -1,6 +1,7 @@
 """Copies of a checkout's code, so that an edit during a long measurement cannot reach its later runs."""
 
 import hashlib
+import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,16 @@ def code_in(checkout: Path, folders: Sequence[str]) -> dict[str, bytes]:
     """The files of code under these folders, by their paths within the checkout."""
     paths = [path for folder in folders for path in (checkout / folder).rglob("*") if path.suffix in CODE_SUFFIXES]
     return {path.relative_to(checkout).as_posix(): path.read_bytes() for path in paths}
+
+
+def commit_of(checkout: Path) -> str:
+    """It ends in -dirty if the code differs from the commit's. New results and pages do not count."""
+
+    def git(*words: str) -> str:
+        return subprocess.run(["git", "-C", checkout, *words], capture_output=True, text=True).stdout.strip()
+
+    changes = git("status", "--porcelain", "--", *PACKAGES, "benchmark", ":!benchmark/results")
+    return git("rev-parse", "--short=12", "HEAD") + "-dirty" * bool(changes)
 
 
 def digest_of(value: object) -> str:

@@ -32,3 +32,8 @@ MAIN_TUNED_ON = {
     *dm_control("ball_in_cup-catch cartpole-swingup cartpole-swingup_sparse cheetah-run hopper-stand"),
     *dm_control("swimmer-swimmer15 walker-walk"),
 }
+REPLAY_TUNED_ON = {
+    *PANEL,
+    *dm_control("acrobot-swingup cartpole-swingup_sparse cheetah-run finger-turn_hard hopper-stand"),
+    *dm_control("humanoid-stand walker-run"),
+}

@@ -77,32 +77,45 @@ def test_code_in_the_manual_keeps_its_decorators_and_every_flag_has_a_meaning():
 
 def test_the_tables_match_the_results(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmark")
-    from studies import pages as report
+    import report
 
     for page in PAGES:
         assert report.filled(page.read_text("utf-8")) == page.read_text("utf-8"), "run python benchmark/report.py"
 
 
-def test_every_study_has_valid_flags_and_its_results_are_kept(monkeypatch, tmp_path):
+def test_every_study_has_valid_flags_and_a_place_in_the_manual(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmark")
-    from helpers import SCRIPTS
-    from studies import runner as study
+    import study
 
     from cleanrl_utils.store.resolve import parse_args, resolve_args
 
     monkeypatch.chdir(ROOT)
+    manual = "".join(page.read_text("utf-8") for page in PAGES)
     for name, definition in study.STUDIES.items():
-        for _, file, *flags in (study.command_of(name, label) for label in definition.arms):
-            if script := SCRIPTS.get(Path(file).stem):
+        assert f"<!-- scores {name} -->" in manual
+        for _, file, *flags in (study.command_of(name, label, "") for label in definition.arms):
+            if file.startswith("cleanrl/"):
+                script = importlib.import_module(f"cleanrl.{Path(file).stem}")
                 assert resolve_args(parse_args(script.Args, flags), file).total_timesteps == definition.steps
-    arms = {"A b": "python cleanrl/ppo.py --eval-episodes 1"}
-    monkeypatch.setitem(study.STUDIES, "tiny", definition._make([["CartPole-v1"], 1, 1024, arms]))
-    for runs in ("first", "second"):
-        assert study.main(study.Args(names=("tiny",), runs_dir=str(tmp_path / runs), results_dir=str(tmp_path)))
-    (row,) = study.read_rows(tmp_path / "tiny.csv")
-    assert (row["label"], row["steps"]) == ("A b", "1024") and row["command"].endswith("--env-id CartPole-v1 --seed 1")
-    assert float(row["launch_seconds"]) > 0
-    assert study.read_rows(tmp_path / "tiny-curves.csv") and not list(tmp_path.glob("second/*__*"))
+
+
+def test_a_study_run_afresh_replaces_our_rows_and_keeps_the_peers(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "benchmark")
+    import study
+
+    arms = {"A b": "python cleanrl/ppo.py --eval-episodes 1", "peer": "false"}
+    monkeypatch.setitem(study.STUDIES, "tiny", study.STUDIES["discrete"]._make([["CartPole-v1"], 1, 1024, arms, {}, 0]))
+    Path("tiny.csv").write_text(
+        "label,env_id,seed,status,steps\nA b,CartPole-v1,1,finished,7\nA b,Gone,1,finished,7\n"
+        "peer,CartPole-v1,1,finished,7\n"
+    )
+    for runs, afresh in (("first", False), ("second", True), ("second", True)):
+        assert study.main(study.Args(names=("tiny",), afresh=afresh, runs_dir=runs, results_dir="."))
+    ours, peer = study.read_rows(tmp_path / "tiny.csv")
+    assert (ours["label"], ours["steps"], peer["steps"]) == ("A b", "1024", "7")
+    assert ours["command"].startswith("python cleanrl/ppo.py") and float(ours["launch_seconds"]) > 0
+    assert study.read_rows(tmp_path / "tiny-curves.csv")
+    assert [path.parts[0] for path in Path().glob("*/*/CartPole-v1__*")] == ["second"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

@@ -319,7 +319,7 @@ def test_what_it_shares_with_the_other_scripts_is_a_copy():
 def test_the_baseline_at_our_settings_has_our_layers(monkeypatch):
     pytest.importorskip("sb3_contrib", reason="needs the peers extra")
     monkeypatch.syspath_prepend(ROOT / "benchmark")
-    from timing import structured_baseline as baseline
+    import structured_baseline as baseline
 
     args = script.Args(env_id="CameraReach-v0")
     env = script.make_env(args)
