@@ -3,7 +3,6 @@
 python -m cleanrl_utils.export RUN_DIR --out policy.onnx
 """
 
-import json
 import logging
 import warnings
 from contextlib import closing
@@ -18,11 +17,12 @@ from cleanrl_utils.base.errors import RunError, UsageError, exit_on_error, first
 from cleanrl_utils.base.files import write_bytes
 from cleanrl_utils.config.flags import parse_flags
 from cleanrl_utils.policy import hub
-from cleanrl_utils.policy.deployed import Deployed
+from cleanrl_utils.policy.deployed import Deployed, DeployedEntries, DeployedFlat
 from cleanrl_utils.policy.evaluation import episode_seeds, play
 from cleanrl_utils.policy.single_precision import to_float32
-from cleanrl_utils.policy.structured import DeployedEntries, StructuredPolicy
+from cleanrl_utils.policy.structured import StructuredPolicy
 from cleanrl_utils.policy.trained import PolicyArgs, Trained, check_output, open_trained
+from cleanrl_utils.spaces.packed import MASK
 
 TOLERANCE = 1e-5
 STEPS_CHECKED = 100
@@ -39,54 +39,72 @@ class Args(PolicyArgs):
     hf_entity: str = ""  # Hugging Face user or organisation; by default the one logged in
 
 
-def real_inputs(trained: Trained) -> dict[str, torch.Tensor]:
-    """Observations that the policy meets, with its state at each if it has one."""
+def played_inputs(trained: Trained) -> dict[str, torch.Tensor]:
+    """Observations that the policy meets, with its state and the mask at each if there are any."""
     with closing(trained.make_env()) as env:
         moments = list(play(trained.policy, env, episode_seeds(trained.args.seed, 1)[0], STEPS_CHECKED))
-    obs = torch.from_numpy(np.stack([moment.obs for moment in moments]))
-    inputs = {"obs": obs if obs.dtype == torch.uint8 and obs.ndim == 4 else obs.float()}
+    inputs = {"obs": np.stack([moment.obs for moment in moments])}
     if moments[0].state is not None:
-        inputs["state"] = torch.tensor(np.concatenate([moment.state for moment in moments]))
-    return inputs
+        inputs["state"] = np.concatenate([moment.state for moment in moments])
+    if moments[0].legal is not None:
+        inputs[MASK] = np.concatenate([moment.legal for moment in moments])
+    return {name: torch.from_numpy(rows) for name, rows in inputs.items()}
 
 
-def action_names(policy: Any) -> list[str]:
-    return policy.output_names if isinstance(policy, DeployedEntries) else ["action"]
-
-
-def to_onnx(policy: Any, inputs: dict[str, torch.Tensor], metadata: dict[str, Any] | None = None) -> bytes:
+def to_onnx(deployed: Deployed, inputs: dict[str, torch.Tensor]) -> bytes:
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):  # they warn of packages that we do not use
         logging.getLogger(name).setLevel(logging.ERROR)
-    shapes: Any = [{0: "batch"}] * len(inputs)
-    has_memory = hasattr(getattr(policy, "policy", policy), "initial_state")
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            policy,
-            tuple(inputs.values()),
-            input_names=list(inputs),
-            output_names=action_names(policy) + ["next_state"] * has_memory,
-            dynamic_shapes=[tuple(shapes)] if isinstance(policy, Deployed | DeployedEntries) else shapes,
-            verbose=False,
-        )
-    assert program is not None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program: Any = torch.onnx.export(
+                deployed.eval(),
+                tuple(inputs.values()),
+                input_names=list(inputs),
+                output_names=deployed.output_names,
+                dynamic_shapes=[({0: "batch"},) * len(inputs)],
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise RunError(f"this policy cannot be exported ({first_line(error.__cause__ or error)}).") from None
     model = program.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of this machine
     to_float32(model.graph)
-    if isinstance(policy, DeployedEntries):
-        policy.name_nodes(model.graph)
-    for key, value in (metadata or {}).items():
-        model.metadata_props.add(key=key, value=json.dumps(value))
+    deployed.annotate(model)
     return model.SerializeToString()
 
 
-def largest_error(model: bytes, policy: Any, inputs: dict[str, torch.Tensor]) -> float:
+def largest_error(model: bytes, deployed: Deployed, inputs: dict[str, torch.Tensor]) -> float:
     """Between the file's actions under onnxruntime and ours, relative to the largest action where that is above 1."""
     session = import_extra("onnxruntime", "export").InferenceSession(model, providers=["CPUExecutionProvider"])
     feed = {entry.name: inputs[entry.name].numpy() for entry in session.get_inputs()}
-    ours = policy(*inputs.values())
-    pairs = zip(session.run(action_names(policy), feed), map(np.asarray, ours if isinstance(ours, tuple) else [ours]))
+    actions = [name for name in deployed.output_names if name != "next_state"]
+    pairs = zip(session.run(actions, feed), map(np.asarray, deployed(*inputs.values())))
     return float(np.max([np.abs(theirs - own).max() / max(1, np.abs(own).max()) for theirs, own in pairs]))
+
+
+def write_onnx(trained: Trained, args: Args) -> None:
+    out = Path(args.out or "policy.onnx").expanduser()
+    if out.suffix.lower() != ".onnx":
+        raise UsageError(f"--out must end in .onnx, and {out.name} does not.")
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        import_extra(module, "export")
+    check_output(out, args.overwrite)
+    deployed: Deployed
+    if isinstance(trained.policy, StructuredPolicy):  # its inputs are always named
+        deployed = DeployedEntries(trained.policy, trained.checkpoint)
+    else:
+        deployed = DeployedFlat(trained.policy, trained.checkpoint, args.named_inputs)
+    inputs = deployed.inputs_from(played_inputs(trained))
+    model = to_onnx(deployed, inputs)
+    if not (difference := largest_error(model, deployed, inputs)) <= TOLERANCE:
+        raise RunError(f"the exported actions differ from the policy's by {difference:.1e}, so nothing was written.")
+    write_bytes(out, model)
+    shapes = ", ".join(f"{name} [{', '.join(['batch', *map(str, x.shape[1:])])}]" for name, x in inputs.items())
+    steps = len(next(iter(inputs.values())))
+    print(f"Wrote {out}. It takes {shapes}. On {steps} steps, its largest error is {difference:.1e}.")
+    for note in deployed.notes():
+        print(note)
 
 
 def export(args: Args) -> None:
@@ -94,32 +112,7 @@ def export(args: Args) -> None:
         hub.check_login()
     trained = open_trained(args)
     if args.out or not args.upload_model:
-        out = Path(args.out or "policy.onnx").expanduser()
-        if out.suffix.lower() != ".onnx":
-            raise UsageError(f"--out must end in .onnx, and {out.name} does not.")
-        for module in ("onnx", "onnxscript", "onnxruntime"):
-            import_extra(module, "export")
-        check_output(out, args.overwrite)
-        deployed: Deployed | DeployedEntries
-        if isinstance(trained.policy, StructuredPolicy):  # its inputs are always named
-            deployed = DeployedEntries(trained.policy, trained.checkpoint)
-        else:
-            deployed = Deployed(trained.policy, trained.checkpoint, args.named_inputs)
-        inputs = deployed.inputs_from(real_inputs(trained))
-        try:
-            model = to_onnx(deployed, inputs, deployed.metadata())
-        except torch.onnx.OnnxExporterError as error:
-            raise RunError(f"this policy cannot be exported ({first_line(error.__cause__ or error)}).") from None
-        if not (difference := largest_error(model, deployed, inputs)) <= TOLERANCE:
-            raise RunError(
-                f"the exported actions differ from the policy's by {difference:.1e}, so nothing was written."
-            )
-        write_bytes(out, model)
-        shapes = ", ".join(f"{name} [{', '.join(['batch', *map(str, x.shape[1:])])}]" for name, x in inputs.items())
-        steps = len(next(iter(inputs.values())))
-        print(f"Wrote {out}. It takes {shapes}. On {steps} steps, its largest error is {difference:.1e}.")
-        if order := deployed.order():
-            print(order)
+        write_onnx(trained, args)
     if args.upload_model:
         trained.args.hf_entity = args.hf_entity
         print(f"Uploaded to {hub.upload(Path(args.run_dir), trained.args)}")

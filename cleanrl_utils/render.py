@@ -7,16 +7,16 @@ import dataclasses
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from cleanrl_utils.base.errors import UsageError, exit_on_error
 from cleanrl_utils.base.files import replacing, write_bytes
 from cleanrl_utils.base.seeding import own_random_streams
-from cleanrl_utils.config.checks import check_args
+from cleanrl_utils.config import rules
 from cleanrl_utils.config.flags import parse_flags
 from cleanrl_utils.policy import video
 from cleanrl_utils.policy.pictures import draw_pictures
-from cleanrl_utils.policy.trained import PolicyArgs, Trained, check_output, check_positive, open_trained
+from cleanrl_utils.policy.trained import PolicyArgs, Trained, check_output, open_trained
 from cleanrl_utils.viewer import notebook
 from cleanrl_utils.viewer.page import build_page
 from cleanrl_utils.viewer.replay import record_replay
@@ -28,11 +28,11 @@ class Args(PolicyArgs):
 
     out: str = "policy.mp4"  # .mp4 or .gif (video), .html or .ipynb (3D, for MuJoCo), .png (what a CNN sees)
     overwrite: bool = False  # replace the file if it exists
-    episodes: int = 1  # episodes to show
+    episodes: rules.PositiveInt = 1  # episodes to show
     deterministic: bool = True  # take the likeliest action; --no-deterministic samples
-    max_steps: int | None = None  # cap on an episode; by default the run's own
-    video_size: int = 480  # longest side of a video frame, in pixels
-    video_stride: int | None = None  # steps between video frames; by default about 15 frames a second
+    max_steps: rules.PositiveInt | None = None  # cap on an episode; by default the run's own
+    video_size: Annotated[int, rules.FRAME_SIZE] = 480  # longest side of a video frame, in pixels
+    video_stride: rules.PositiveInt | None = None  # steps between video frames; by default about 15 frames a second
     rollout_mode: Literal["saved", "live"] = "saved"  # a notebook embeds the episodes, or plays them when it is run
 
 
@@ -50,12 +50,10 @@ def render(args: Args) -> list[Path]:
         raise UsageError(f"--out must end in .mp4, .gif, .html, .ipynb or .png, and {out.name} does not.")
     if args.rollout_mode == "live" and kind != ".ipynb":
         raise UsageError("--rollout-mode live is for notebooks. Give an --out that ends in .ipynb.")
-    check_positive(args, "episodes", "max_steps")
     trained = open_trained(args)
     cap = args.max_steps or trained.args.eval_max_steps
     sizes = {"video_size": args.video_size, "video_stride": args.video_stride, "eval_max_steps": cap}
     trained.args = dataclasses.replace(trained.args, **sizes)
-    check_args(trained.args)
     pictures = {name: out.with_stem(f"{out.stem}-{name}") for name in ("activations", "importance")}
     paths = list(pictures.values()) if kind == ".png" else [out]
     for path in paths:

@@ -18,11 +18,10 @@ from cleanrl_utils.config.checks import check_fits
 from cleanrl_utils.config.rules import Addition, Hardware, Inherited, Network, NewAddition, Variant
 from cleanrl_utils.config.run_args import PixelArgs, Saving, ScriptArgs, SimulatorArgs
 from cleanrl_utils.envs import own_code
+from cleanrl_utils.envs.adapter import flatten, pack
 from cleanrl_utils.envs.atari import AtariEnvs, stickiness
 from cleanrl_utils.envs.build import float32_bounds, load_env, make_batch
-from cleanrl_utils.envs.encoding import flatten
 from cleanrl_utils.envs.own_code import Factory
-from cleanrl_utils.envs.packing import pack
 from cleanrl_utils.envs.registry import is_atari
 from cleanrl_utils.envs.vector import Envs, without_idle
 from cleanrl_utils.hardware import ranks
@@ -34,8 +33,9 @@ from cleanrl_utils.policy.structured import StructuredPolicy
 from cleanrl_utils.run import Run, Summary
 from cleanrl_utils.run.joining import joined
 from cleanrl_utils.run.stopping import Callback
+from cleanrl_utils.spaces.actions import action_entries, choices_of, join
 from cleanrl_utils.spaces.nesting import is_named
-from cleanrl_utils.spaces.packed import MASK, Field, Packed, action_entries, choices_of, join
+from cleanrl_utils.spaces.packed import MASK, Field, Packed
 from cleanrl_utils.store.checkpoint import Checkpoint, load_checkpoint, stored_args, stored_spaces
 from cleanrl_utils.store.resolve import given_flags, parse_args, resolve_args
 from cleanrl_utils.store.rows import StoredRows

@@ -82,7 +82,7 @@ class Clocks(gym.vector.VectorEnv):
 
     def __init__(self, num_envs, mode="NextStep", tensors=False, masks=True, max_episode_steps=None):
         self.num_envs, self.tensors, self.masks = num_envs, tensors, masks
-        self.metadata = {"autoreset_mode": mode and AutoresetMode(mode)}
+        self.metadata = {"autoreset_mode": mode and AutoresetMode(mode), "reset_mask": masks}
         self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, num_envs)
         self.action_space = gym.vector.utils.batch_space(self.single_action_space, num_envs)
         self.obs = np.stack([np.zeros(num_envs), np.arange(num_envs)], 1).astype(np.float32)

@@ -1,8 +1,9 @@
-"""Read numbers from the `info` that an environment returns with a step."""
+"""Read numbers from the reward and the `info` that an environment returns with a step."""
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -28,17 +29,50 @@ def as_numbers(value: Any, key: str) -> np.ndarray:
         raise RunError(f"info[{key!r}] should be a number or an array, and is {value!r:.200}.") from None
 
 
-def stack_info(values: Sequence[Any], key: str) -> np.ndarray:
-    """[envs, ...] from each environment's value, with NaN for None."""
-    numbers = [as_numbers(value, key) for value in values]
-    try:
-        return np.stack(np.broadcast_arrays(*numbers))
-    except ValueError:
-        raise RunError(f"info[{key!r}] has different shapes in different environments. Give it one.") from None
+def _terms(terms: Mapping[Any, Any], key: str) -> Iterator[tuple[str, np.ndarray]]:
+    for name, value in terms.items():
+        if isinstance(value, Mapping):
+            yield from _terms(value, f"{key}.{name}")
+        elif not str(name).startswith("_"):  # a batch's `_name` says who has set `name`
+            with suppress(RunError):  # a text among the terms
+                yield f"{key}.{name}", as_numbers(value, key)
+
+
+def info_numbers(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, np.ndarray]:
+    """Each key's value, NaN if it is not there. A dict gives each of its terms, as `key.term`."""
+    numbers: dict[str, np.ndarray] = {}
+    for key in keys:
+        value = info_value(info, key)
+        if value is None:  # its terms may have come apart already
+            prefix = f"{key}."
+            value = {name[len(prefix) :]: info[name] for name in info if str(name).startswith(prefix)} or None
+        numbers.update(_terms(value, key) if isinstance(value, Mapping) else [(key, as_numbers(value, key))])
+    return numbers
+
+
+def stack_info(rows: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    """[rows, ...] for each name, with NaN where a row lacks it."""
+    columns = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        try:
+            columns[name] = np.stack(np.broadcast_arrays(*[row.get(name, math.nan) for row in rows]))
+        except ValueError:
+            raise RunError(f"info[{name!r}] does not always have the same shape. Give it one.") from None
+    return columns
+
+
+def one_reward(reward: Any) -> float:
+    numbers = np.asarray(reward.tolist() if hasattr(reward, "tolist") else reward)
+    if numbers.size != 1 or numbers.dtype.kind not in "biuf":
+        raise RunError(
+            f"the reward must be one number, and the environment gave {reward!r:.200}. "
+            "Add several up in a wrapper, and put each in info for --log-info."
+        )
+    return float(numbers.item())
 
 
 def success_of(info: Mapping[str, Any]) -> float:
-    """From an episode's last step. NaN if that says nothing of success."""
+    """NaN if this step says nothing of success."""
     for key in SUCCESS_KEYS:
         if info.get(key) is not None and not isinstance(info[key], str | Mapping):
             return float(as_numbers(info[key], key).mean())

@@ -1,6 +1,6 @@
 """Refuse flag values that cannot work, before anything is written."""
 
-import math
+import itertools
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,8 +17,8 @@ def check_args(args: ScriptArgs) -> None:
     check_ranges(args)
     if not args.exp_name or len(args.exp_name.encode()) > 120 or not args.exp_name.isprintable():
         raise UsageError("--exp-name becomes part of a folder's name: give 1 to 120 bytes of printable text.")
-    if args.render_mode or "render_mode" in args.env_kwargs:
-        raise UsageError("a run sets render_mode itself, so leave it out. To see the policy, use --capture-video.")
+    if args.render_mode or "human" in (kwargs.get("render_mode") for kwargs in (args.env_kwargs, args.eval_env_kwargs)):
+        raise UsageError("a run opens no window, so leave render_mode out. To see the policy, use --capture-video.")
     _check_batches(args)
     for name, rule in rules_of_kind(type(args), Check):
         if problem := rule.problem(getattr(args, name), args):
@@ -61,12 +61,24 @@ def check_fits(size: float, what: str, fix: str) -> None:
         )
 
 
-def check_memory(args: ScriptArgs, observation_space: gym.Space) -> None:
-    """Refuse a rollout buffer or a network that cannot fit. The estimates are on the low side."""
-    inputs = math.prod(observation_space.shape or ())
+def check_memory(args: ScriptArgs, frames: int, frame_bytes: int, inputs: int = 0, outputs: int = 0) -> None:
+    """Refuse a network or a rollout buffer that cannot fit. The estimates are on the low side.
+
+    `inputs` are the numbers of one frame that go straight into a dense layer, which an image's do not.
+    """
     layers = [(name, rule) for name, rule in rules_of_kind(type(args), Layers) if getattr(args, name) is not None]
     widths = [width for name, rule in layers for width in rule.widths(getattr(args, name), args)]
-    weights = sum(a * b for a, b in zip([inputs, *widths], widths))
-    check_fits(16 * weights, "The network", f"Lower {' or '.join(flag(name) for name, _ in layers)}.")
-    step_bytes = inputs * (1 if observation_space.dtype == "uint8" else 4) + 64 + 8 * max(widths, default=0)
-    check_fits(args.batch_size * step_bytes, "The rollout buffer", "Lower --num-envs or --num-steps.")
+    weights = sum(a * b for a, b in itertools.pairwise([frames * inputs, *widths, outputs]))
+    fixes = {
+        f"Lower {' or '.join(flag(name) for name, _ in layers)}.": max(widths, default=0),
+        f"Lower --frame-stack, which is {frames:,}.": frames,
+        f"The observation flattens to {inputs:,} numbers. Make it smaller, or try ppo_structured.py.": inputs,
+        f"The actor needs {outputs:,} outputs, one for each choice of the action. Offer fewer.": outputs,
+    }
+    check_fits(16 * weights + 8 * args.minibatch_size * outputs, "The network", max(fixes, key=fixes.__getitem__))
+    step_bytes = frames * frame_bytes + 64 + 8 * max(widths, default=0)
+    check_fits(
+        args.batch_size * step_bytes,
+        f"The rollout buffer, {args.batch_size:,} steps of {step_bytes:,} bytes,",
+        f"Lower {'--frame-stack, ' * (frames > 1)}--num-envs or --num-steps, or make the observation smaller.",
+    )

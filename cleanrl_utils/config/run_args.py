@@ -1,6 +1,7 @@
 """The flags that support code acts on: the task, starting and stopping, hardware, evaluation and logging."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -24,6 +25,15 @@ Task = Annotated[T, TASK]
 Control = Annotated[T, RUN, FREE]
 Saving = Annotated[T, rules.SAVING, FREE]
 Watching = Annotated[T, rules.WATCHING, FREE]
+
+
+def laid_over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """Both sets of an environment's arguments. Where both have a dict under one key, its entries are kept too."""
+    merged = {**below, **above}
+    for key in below.keys() & above.keys():
+        if isinstance(below[key], Mapping) and isinstance(above[key], Mapping):
+            merged[key] = laid_over(below[key], above[key])
+    return merged
 
 
 class _RemembersWhatWasPassed:
@@ -60,10 +70,13 @@ class ScriptArgs(_RemembersWhatWasPassed):
 
     env_id: str = ""  # the environment
     env_kwargs: Task[dict[str, Any]] = field(default_factory=dict)  # JSON object passed to the environment
+    eval_env_kwargs: Task[dict[str, Any]] = field(default_factory=dict)  # laid over those, in evaluations and videos
     max_episode_steps: Task[PositiveInt | None] = None  # time limit, in place of the environment's own
     wrappers: Task[dict[str, dict]] = field(default_factory=dict)  # dotted names, or JSON {"dotted.Name": {kwargs}}
     frame_stack: Annotated[PositiveInt | None, TASK, INHERITED] = None  # observations seen at once; 1, or 4 on Atari
     critic_only_keys: Annotated[tuple[str, ...], TASK, INHERITED] = ()  # entries of a Dict that the actor never sees
+    read_as: Annotated[tuple[str, ...], TASK, INHERITED] = ()  # an image's axes: hwc, chw or vector, or ENTRY=hwc
+    success_at: Task[Literal["last", "any"]] = "last"  # the steps at which info's is_success or success counts
     vector_env: Task[bool | None] = None  # use a vector_entry_point; auto: if not Gymnasium's
 
     total_timesteps: PositiveInt = 0  # environment steps to train for
@@ -85,7 +98,7 @@ class ScriptArgs(_RemembersWhatWasPassed):
     upload_model: Saving[bool] = False  # publish the last checkpoint on the Hugging Face Hub
     hf_entity: Saving[str] = ""  # Hugging Face user or organisation; by default the one logged in
 
-    log_info: Watching[tuple[str, ...]] = ()  # keys of the environment's info, each logged as a rollout's mean
+    log_info: Watching[tuple[str, ...]] = ()  # keys of the environment's info, logged as a rollout's means
     track: Watching[bool] = False  # log to Weights & Biases as well
     wandb_project_name: Watching[str] = "cleanRL"  # W&B project
     wandb_entity: Watching[str | None] = None  # W&B team

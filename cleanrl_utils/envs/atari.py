@@ -54,8 +54,7 @@ class AtariEnvs(Envs):
         if args.max_episode_steps:
             options["max_num_frames_per_episode"] = args.max_episode_steps * preprocessing["frameskip"]
         self.max_episode_steps = options["max_num_frames_per_episode"] // preprocessing["frameskip"]
-        frames = tuple(preprocessing[name] for name in ("stack_num", "img_height", "img_width"))
-        check_memory(args, gym.spaces.Box(0, 255, frames, np.uint8))
+        check_memory(args, preprocessing["stack_num"], preprocessing["img_height"] * preprocessing["img_width"])
         self._games = [AtariVectorEnv(game["game"], num_envs, **options, **preprocessing)]
         if args.render_mode:
             # The native environment cannot render. A twin with the same seed and actions plays the game in colour.
@@ -63,7 +62,7 @@ class AtariEnvs(Envs):
             self._games.append(AtariVectorEnv(game["game"], num_envs, **options, **preprocessing | screen))
         self._fires_on_reset = preprocessing.get("use_fire_reset", True)
         self._serve: int | None = None  # the action that replaces the policy's after a lost life
-        self._is_sticky = sticky > 0
+        self._is_sticky, self._logged = sticky > 0, args.log_info
         super().__init__(num_envs, self._games[0].single_observation_space, self._games[0].single_action_space)
 
     def _reset(self, seeds: Sequence[int]) -> np.ndarray:
@@ -101,7 +100,7 @@ class AtariEnvs(Envs):
         names = [action.name for action in self._games[0].ale.get_action_set()]
         if self._fires_on_reset and "FIRE" in names:
             self._serve = names.index("FIRE")
-        env = SingleEnv(self, self.max_episode_steps, (lambda: self._screens[0, -1]) if self._games[1:] else None)
+        env = SingleEnv(self, self._logged, (lambda: self._screens[0, -1]) if self._games[1:] else None)
         env.metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # 60 frames a second, 4 to a step
         return env
 

@@ -1,9 +1,7 @@
 """Build one environment, or a batch of them, on the simulator that the flags ask for."""
 
-import inspect
 import json
 import shlex
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -13,20 +11,23 @@ import numpy as np
 import psutil
 
 from cleanrl_utils.base.errors import UsageError, warn
+from cleanrl_utils.base.layers import time_limit
 from cleanrl_utils.base.progress import say
 from cleanrl_utils.base.seeding import own_random_streams
-from cleanrl_utils.config.checks import check_fits, check_memory
+from cleanrl_utils.config.checks import check_fits
 from cleanrl_utils.config.run_args import ScriptArgs
-from cleanrl_utils.envs.encoding import before_encoding
+from cleanrl_utils.envs import inspection
+from cleanrl_utils.envs.adapter import Adapter, unadapted
+from cleanrl_utils.envs.forking import process_count
 from cleanrl_utils.envs.gym_envs import GymEnvs
-from cleanrl_utils.envs.inspection import STRUCTURED, first_reset, mention_what_is_ignored, time_limit, unusable_entries
-from cleanrl_utils.envs.packing import Pack, PackedVectorEnvs
-from cleanrl_utils.envs.registry import NEEDS_OPENGL_TO_RESET, is_atari, is_safe_to_fork, make_gym_env
+from cleanrl_utils.envs.making import make_gym_env
+from cleanrl_utils.envs.mask_reader import MaskReader, has_mask
+from cleanrl_utils.envs.registry import is_atari
+from cleanrl_utils.envs.simulator import OneOfVector
 from cleanrl_utils.envs.vector import Envs, SingleEnv
-from cleanrl_utils.envs.vector_envs import OneOfVector, VectorEnvs
-from cleanrl_utils.hardware.cores import thread_count
+from cleanrl_utils.envs.vector_envs import VectorEnvs
 from cleanrl_utils.hardware.opengl import load_triton_first
-from cleanrl_utils.spaces.encoded import visible_columns
+from cleanrl_utils.spaces.encoded import encoding_of, visible_columns
 from cleanrl_utils.spaces.packed import Packed
 
 
@@ -66,18 +67,18 @@ def load_env(args: ScriptArgs, actions: tuple[type[gym.Space], ...], flattens: b
 
 
 def _action_problem(space: gym.Space, kinds: tuple[type[gym.Space], ...]) -> str | None:
-    if isinstance(space, gym.spaces.Box) and not np.issubdtype(space.dtype, np.floating):
-        return f"its actions are a Box of {space.dtype}. Make them floats, or a MultiDiscrete space for ppo.py"
-    if isinstance(space, kinds):
+    is_whole = isinstance(space, gym.spaces.Box) and space.low.dtype.kind != "f"
+    kind = gym.spaces.MultiDiscrete if is_whole else type(space)
+    if issubclass(kind, kinds):
         return None
-    scripts = {"Box": "ppo_continuous_action.py", "Dict": STRUCTURED, "Tuple": STRUCTURED}
-    script = (scripts | dict.fromkeys(["Discrete", "MultiDiscrete", "MultiBinary"], "ppo.py")).get(type(space).__name__)
+    scripts = {"Box": "ppo_continuous_action.py"} | dict.fromkeys(["Dict", "Tuple"], inspection.STRUCTURED)
+    script = (scripts | dict.fromkeys(["Discrete", "MultiDiscrete", "MultiBinary"], "ppo.py")).get(kind.__name__)
     fix = f"Use {script}" if script else "Wrap it to take Box, Discrete or MultiDiscrete actions"
     return f"its action space is {space}. {fix}"
 
 
 def _observation_problem(space: gym.Space) -> str | None:
-    unusable = unusable_entries(space)
+    unusable = inspection.unusable_entries(space)
     if not unusable:
         return None
     if "" in unusable:
@@ -102,38 +103,48 @@ def make_batch(make_env: Callable[[Any], gym.Env], args: ScriptArgs) -> Envs:
         if args.num_envs > 256:
             _check_environments_fit(make_env, args)
         on_error.pop_all()
-    return GymEnvs(first, lambda: make_env(args), args.num_envs, _process_count(first, args))
+    return GymEnvs(first, lambda: make_env(args), args.num_envs, process_count(first, args), args.success_at)
 
 
 def _inspect(env: gym.Env, args: ScriptArgs) -> None:
-    check_memory(args, env.observation_space)
-    if isinstance(env.observation_space, gym.spaces.Box):
-        visible_columns(env.observation_space, args.critic_only_keys)
-    if isinstance(env.observation_space, Packed):  # what counts as an image goes by the shape, so show the outcome
-        say(f"The observation is read as {env.observation_space}")
+    if not args.resume:
+        inspection.refuse_learning_wrappers(env)
+        if isinstance(env.unwrapped, OneOfVector):
+            inspection.refuse_learning_wrappers(env.unwrapped.simulator.env)
+    space = env.observation_space
+    if isinstance(space, Packed):  # what counts as an image goes by the space, so show the outcome
+        say(f"The observation is read as {space}")
+    elif isinstance(space, gym.spaces.Box):
+        visible_columns(space, args.critic_only_keys)
+        inspection.mention_a_flattened_image(encoding := encoding_of(space), args.read_as)
+        if encoding.as_image:
+            say(f"The observation is read as image{list(encoding.source.shape or ())} as {encoding.layout}")
     if not _backend(args):
         with own_random_streams(args.seed):
-            info = first_reset(before_encoding(env), args.env_id)
-        mention_what_is_ignored(env, info, env.observation_space)
+            _, info = inspection.first_reset(unadapted(env), args.env_id)
+        if has_mask(unadapted(env), info) and not getattr(space, "mask_size", 0):
+            warn(
+                "This task has an action mask, and this run does not apply it. By default ppo.py, ppo_qrnn.py and "
+                f"{inspection.STRUCTURED} do, to discrete actions."
+            )
     if time_limit(env) is None:
         warn(f"{args.env_id} declares no time limit. If its episodes can go on for ever, give --max-episode-steps.")
 
 
 def _make_batched(first: gym.Env, args: ScriptArgs, close_first: Callable[[], None]) -> Envs:
-    """A simulator that steps all environments at once. `first` is a batch of one of it."""
-    single = before_encoding(first)
+    """A simulator that steps all environments at once. `first` is a small batch of it."""
+    single = unadapted(first)
     if not isinstance(single, SingleEnv | OneOfVector):
         fix = "Use --env-backend gymnasium" if _backend(args) else "Give a vector wrapper to --wrappers"
         raise UsageError(f"a wrapper added in make_env would not reach a batched simulator's training. {fix}.")
     close_first()
     if isinstance(single, SingleEnv):
         envs = _backend(args).make_batch(args)
-    elif isinstance(first, Pack):
-        envs = PackedVectorEnvs(single.make_more(args.num_envs), first, args.max_episode_steps)
-    else:
-        envs = VectorEnvs(single.make_more(args.num_envs), first.observation_space, args.max_episode_steps)
-    envs.stack_frames(args.frame_stack or 1)
-    return envs
+        envs.stack_frames(args.frame_stack or 1)
+        return envs
+    if not isinstance(first, Adapter):
+        first = Adapter(single, encoding_of(single.observation_space), MaskReader(single, args, wanted=False))
+    return VectorEnvs(single.make_more(args.num_envs), first, args)
 
 
 def _check_environments_fit(make_env: Callable[[Any], gym.Env], args: ScriptArgs) -> None:
@@ -143,16 +154,6 @@ def _check_environments_fit(make_env: Callable[[Any], gym.Env], args: ScriptArgs
     for env in sample:
         env.close()
     check_fits(size * args.num_envs, f"{args.num_envs:,} environments", "Lower --num-envs.")
-
-
-def _process_count(env: gym.Env, args: ScriptArgs) -> int:
-    """A user's environment may share state between its copies, so it gets workers only when they are asked for."""
-    if sys.platform != "linux" or args.env_id in NEEDS_OPENGL_TO_RESET:  # fork is unsafe there, and with OpenGL
-        return 1
-    beside_it = vars(inspect.getmodule(type(env.unwrapped)) or sys).values()
-    if any(inspect.ismodule(name) and name.__name__.split(".")[0] == "jax" for name in beside_it):
-        return 1  # JAX's threads do not survive a fork
-    return thread_count(args) if args.num_threads or is_safe_to_fork(args.env_id) else 1
 
 
 def float32_bounds(space: gym.spaces.Box) -> tuple[np.ndarray, np.ndarray]:

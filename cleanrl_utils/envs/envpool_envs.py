@@ -11,9 +11,9 @@ import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils.base.errors import UsageError, first_line, import_extra
-from cleanrl_utils.base.info import info_value, stack_info
+from cleanrl_utils.base.info import info_numbers
 from cleanrl_utils.config.run_args import ScriptArgs
-from cleanrl_utils.envs.registry import make_gym_env
+from cleanrl_utils.envs.making import make_gym_env
 from cleanrl_utils.envs.vector import Envs, SingleEnv, Step
 from cleanrl_utils.hardware.cores import thread_count
 from cleanrl_utils.hardware.opengl import ensure_opengl
@@ -85,9 +85,8 @@ class EnvPoolEnvs(Envs):
 
     def _step(self, actions: np.ndarray) -> Step:
         obs, reward, terminated, truncated, info = self._pool.step(actions.astype(self.action_space.dtype))
-        for key in self.info_keys:
-            value = info_value(info, key)
-            self.info[key] = stack_info([None] * self.num_envs if value is None else value, key)
+        for name, values in info_numbers(info, self.info_keys).items():
+            self.info[name] = values if values.ndim else np.full(self.num_envs, values)
         obs = final_obs = self._flatten(obs)
         if (ended := terminated | truncated).any():  # left alone, it would spend the next step resetting
             obs = obs.copy()
@@ -108,5 +107,4 @@ def make_single(args: ScriptArgs) -> gym.Env:
     """EnvPool cannot show its simulation, so videos and 3D views play Gymnasium's version of the task."""
     if args.render_mode:
         return make_gym_env(args)
-    envs = EnvPoolEnvs(args, 1)
-    return SingleEnv(envs, envs.max_episode_steps)
+    return SingleEnv(EnvPoolEnvs(args, 1), args.log_info)

@@ -19,14 +19,17 @@ import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils.base.errors import RunError, UsageError, first_line
-from cleanrl_utils.base.info import as_numbers, info_value, stack_info, success_of
+from cleanrl_utils.base.info import info_numbers, one_reward, stack_info, success_of
+from cleanrl_utils.base.layers import time_limit
 from cleanrl_utils.base.seeding import seed_everything
 from cleanrl_utils.base.signals import STOP_SIGNALS, end_with_parent, kill_descendants
-from cleanrl_utils.envs.inspection import OLD_API, observation_problem, time_limit
+from cleanrl_utils.envs.inspection import OLD_API, observation_problem
 from cleanrl_utils.envs.vector import Envs, Step
-from cleanrl_utils.spaces.encoded import outline
+from cleanrl_utils.spaces.encoded import Encoded, outline
+from cleanrl_utils.spaces.masks import LEGAL
 
 STEP, RESET, CLOSE, RESTART, KEEP_INFO = range(5)
+ONE_NUMBER = (float, int, np.number)
 SPIN_SECONDS = 3e-4  # how long to poll before sleeping: waking a process takes as long as several MuJoCo steps
 
 
@@ -62,7 +65,9 @@ def _become_a_worker() -> None:
 
 
 class GymEnvs(Envs):
-    def __init__(self, first: gym.Env, make_env: Callable[[], gym.Env], num_envs: int, processes: int = 1) -> None:
+    def __init__(
+        self, first: gym.Env, make_env: Callable[[], gym.Env], num_envs: int, processes: int, success_at: str
+    ) -> None:
         super().__init__(num_envs, first.observation_space, first.action_space)
         self.max_episode_steps = time_limit(first)
         self._obs = _shared((num_envs, *self.observation_space.shape), self.observation_space.dtype)
@@ -70,6 +75,10 @@ class GymEnvs(Envs):
         self._actions = _shared((num_envs, *self.action_space.shape), self.action_space.dtype)
         self._reward, self._success = _shared((2, num_envs), np.float64)
         self._terminated, self._truncated, self._chosen = _shared((3, num_envs), bool)
+        self._mask_size = self.observation_space.mask_size if isinstance(first.observation_space, Encoded) else 0
+        self._legal = _shared((num_envs, self._mask_size), bool)
+        self._take_masks()
+        self._nobody, self._any_step_succeeds = self.idle, success_at == "any"
         self._seeds = _shared((num_envs,), np.int64)
         self._order, self._has_failed = _shared((2, 1), np.int64)
         own, *shares = (part.tolist() for part in np.array_split(np.arange(num_envs), min(processes, num_envs)))
@@ -135,18 +144,19 @@ class GymEnvs(Envs):
             raise RunError(f"{problem}. Make them agree.")
         return obs
 
-    def _carry_out(self, order: int) -> list[list[Any]]:
+    def _carry_out(self, order: int) -> list[dict[str, Any]]:
         """For this process's environments. A step returns each one's values of the info keys, if there are any."""
         if order == STEP:
             return self._step_own()
         for index, env in self._envs.items():
-            if order == RESET:
-                self._obs[index] = self._checked(env.reset(seed=int(self._seeds[index]))[0])
-            elif order == RESTART and self._chosen[index]:
-                self._obs[index] = env.reset()[0]
+            if order == RESET or (order == RESTART and self._chosen[index]):
+                obs, info = env.reset(seed=int(self._seeds[index])) if order == RESET else env.reset()
+                self._obs[index] = self._checked(obs)
+                if self._mask_size:
+                    self._legal[index] = info[LEGAL]
         return []
 
-    def _step_own(self) -> list[list[Any]]:
+    def _step_own(self) -> list[dict[str, Any]]:
         observations, rewards, values = self._obs, self._reward, []
         shape, keys = self._obs.shape[1:] if self._has_stepped else None, self.info_keys
         actions = self._actions.copy()  # an environment may keep its action
@@ -154,18 +164,22 @@ class GymEnvs(Envs):
             obs, reward, terminated, truncated, info = env.step(actions[index])
             if getattr(obs, "shape", ()) != shape:  # so the first step is checked in full, and later ones by shape
                 self._checked(obs)
-            rewards[index] = reward.item() if isinstance(reward, np.ndarray) else reward
+            rewards[index] = reward if isinstance(reward, ONE_NUMBER) else one_reward(reward)
             if keys:
-                values.append([as_numbers(info_value(info, key), key).copy() for key in keys])
+                values.append(info_numbers(info, keys))
+            if terminated or truncated or self._any_step_succeeds:
+                self._success[index] = np.fmax(self._success[index], success_of(info))
             if terminated or truncated:
                 self._terminated[index], self._truncated[index] = terminated, truncated
-                self._final_obs[index], self._success[index] = obs, success_of(info)
-                obs = env.reset()[0]
+                self._final_obs[index] = obs
+                obs, info = env.reset()
             observations[index] = obs
+            if self._mask_size:
+                self._legal[index] = info[LEGAL]
         self._has_stepped = True
         return values
 
-    def _command(self, order: int) -> list[list[Any]]:
+    def _command(self, order: int) -> list[dict[str, Any]]:
         self._order[0] = order
         for _, go, _, _ in self._workers:
             go.release()
@@ -187,6 +201,7 @@ class GymEnvs(Envs):
                     summary, trace = message
                     raise RunError(summary) from (RuntimeError(f"in a worker:\n{trace}") if trace else None)
                 values += message
+        self._take_masks()
         return values
 
     def keep_info(self, *keys: str) -> None:
@@ -195,6 +210,12 @@ class GymEnvs(Envs):
             for *_, pipe in self._workers:
                 pipe.send(self.info_keys)
             self._command(KEEP_INFO)
+
+    def _take_masks(self) -> None:
+        self.legal = self._legal.copy() if self._mask_size else None
+
+    def _as_one(self) -> gym.Env:
+        return self._envs[0]
 
     def _reset(self, seeds: Sequence[int]) -> np.ndarray:
         self._seeds[:] = seeds
@@ -210,7 +231,8 @@ class GymEnvs(Envs):
         self._actions[:] = actions
         self._terminated[:] = self._truncated[:] = False
         if values := self._command(STEP):
-            self.info = {key: stack_info(column, key) for key, column in zip(self.info_keys, zip(*values))}
+            self.info = stack_info(values)
+        self.idle = self._nobody
         ended = self._terminated.copy(), self._truncated.copy()
         return Step(self._obs.copy(), self._reward.copy(), *ended, self._final_obs.copy())
 

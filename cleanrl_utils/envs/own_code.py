@@ -142,7 +142,7 @@ def build(factory: Factory, env_id: str, kwargs: Mapping[str, Any]) -> gym.Env |
             raise UsageError(f"{env_id} has no {name}. Set it to one of gymnasium.spaces.")
     if prefix and "num_envs" not in kwargs:
         env.close()
-        raise UsageError(f"{env_id} gave a VectorEnv. Let it take num_envs, so that one can be made for evaluation.")
+        raise UsageError(f"{env_id} gave a VectorEnv. Let it take num_envs, so that --num-envs can set its size.")
     return env
 
 

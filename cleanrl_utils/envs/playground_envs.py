@@ -21,14 +21,12 @@ import torch
 
 from cleanrl_utils.base.errors import UsageError, did_you_mean, first_line, import_extra, warn
 from cleanrl_utils.base.files import cache_folder
-from cleanrl_utils.base.info import stack_info
+from cleanrl_utils.base.info import info_numbers
 from cleanrl_utils.base.progress import say
 from cleanrl_utils.envs.vector import Envs, SingleEnv, Step
 from cleanrl_utils.hardware.cores import thread_count
 from cleanrl_utils.hardware.opengl import ensure_opengl, render_quickly
 from cleanrl_utils.spaces.encoded import Encoded
-
-NEEDS_JAX_FOR_CUDA = ' For the GPU, install JAX\'s CUDA build: pip install "jax[cuda12]"'
 
 
 class Task:
@@ -126,8 +124,8 @@ class PlaygroundEnvs(Envs):
     def _start_again(self, chosen: np.ndarray) -> Any: ...
 
     @abstractmethod
-    def _metric(self, key: str) -> Sequence[Any]:
-        """Each environment's value of one of Playground's metrics, which stand for `info`."""
+    def _metrics(self) -> Mapping[str, Any]:
+        """Playground's metrics, which stand for `info`, each with a row for each environment."""
 
     def _restart(self, chosen: np.ndarray) -> np.ndarray:
         self._ages[chosen] = 0
@@ -141,7 +139,8 @@ class PlaygroundEnvs(Envs):
 
     def _step(self, actions: np.ndarray) -> Step:
         final_obs, reward, terminated = map(np.array, self._advance(actions.astype(np.float32)))
-        self.info = {key: stack_info(self._metric(key), key) for key in self.info_keys}
+        if self.info_keys:
+            self._keep_metrics()
         if (diverged := ~(np.isfinite(final_obs).all(axis=1) & np.isfinite(reward))).any():
             final_obs[diverged], reward[diverged], terminated[diverged] = self._obs[diverged], 0.0, True
             if not self._has_diverged:
@@ -153,6 +152,12 @@ class PlaygroundEnvs(Envs):
         if (ended := terminated | truncated).any():
             self._restart(ended)
         return Step(self._obs.copy(), reward.astype(np.float64), terminated, truncated, final_obs)
+
+    def _keep_metrics(self) -> None:
+        """Those named `reward/alive`, `reward/speed` and so on are the terms of `reward`."""
+        metrics = {name.replace("/", "."): rows for name, rows in self._metrics().items()} | dict(self._metrics())
+        for name, values in info_numbers(metrics, self.info_keys).items():
+            self.info[name] = values if values.ndim else np.full(self.num_envs, values)
 
     def close(self) -> None:
         pass
@@ -173,8 +178,8 @@ class VmapEnvs(PlaygroundEnvs):
         self._pairs, obs = self.task.reset_some(self._pairs, chosen)
         return np.asarray(obs)[chosen]
 
-    def _metric(self, key: str) -> Sequence[Any]:
-        return np.asarray(self._pairs[0].metrics.get(key, np.full(self.num_envs, np.nan)))  # type: ignore[return-value]
+    def _metrics(self) -> Mapping[str, Any]:
+        return self._pairs[0].metrics
 
 
 class ParallelEnvs(PlaygroundEnvs):
@@ -204,8 +209,8 @@ class ParallelEnvs(PlaygroundEnvs):
             self.pairs[index] = pair
         return [obs for _, obs in fresh.values()]
 
-    def _metric(self, key: str) -> Sequence[Any]:
-        return [state.metrics.get(key) for state, _ in self.pairs]
+    def _metrics(self) -> Mapping[str, Any]:
+        return {name: [state.metrics[name] for state, _ in self.pairs] for name in self.pairs[0][0].metrics}
 
     def close(self) -> None:
         self._workers.shutdown()
@@ -221,7 +226,7 @@ class PlaygroundEnv(SingleEnv):
         if rendering or args.capture_video:
             ensure_opengl()  # before Playground imports MuJoCo
         envs = ParallelEnvs(args, 1)
-        super().__init__(envs, envs.max_episode_steps, self._draw_frame if rendering else None)
+        super().__init__(envs, args.log_info, self._draw_frame if rendering else None)
         import mujoco
 
         self.model, self.dt = envs.task.env.mj_model, envs.task.env.dt * envs.task.action_repeat
@@ -254,8 +259,10 @@ class PlaygroundEnv(SingleEnv):
 
 def make_batch(args: Any) -> Envs:
     envs = (VmapEnvs if args.batch_mode == "vmap" and args.num_envs > 1 else ParallelEnvs)(args, args.num_envs)
-    wastes_a_gpu = envs.device == "cpu" and torch.cuda.is_available()
-    say(f"Playground's physics runs on the {envs.device.upper()}." + NEEDS_JAX_FOR_CUDA * wastes_a_gpu)
+    say(f"Playground's physics runs on the {envs.device.upper()}.")
+    if envs.device == "cpu" and torch.cuda.is_available() and torch.version.cuda:
+        # The build for another major version would replace libraries that torch has installed.
+        say(f'For the GPU, run: pip install "jax[cuda{torch.version.cuda.partition(".")[0]}]"')
     return envs
 
 

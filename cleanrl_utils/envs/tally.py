@@ -9,6 +9,7 @@ import numpy as np
 
 from cleanrl_utils.base.errors import warn
 from cleanrl_utils.base.moments import Moments, pooled
+from cleanrl_utils.spaces.nesting import is_named
 
 REWARD = "reward"
 
@@ -21,19 +22,23 @@ class Tally:
 
     def restart(self) -> None:
         self._steps: list[tuple[np.ndarray, ...]] = []
+        self._infos: dict[str, list[np.ndarray]] = {}
         self._simulator_seconds, self._began = 0.0, time.monotonic()
 
     def add(
         self, actions: np.ndarray, rewards: np.ndarray, idle: np.ndarray, info: Mapping[str, np.ndarray], seconds: float
     ) -> None:
-        self._steps.append((actions, rewards, idle, *[info[key] for key in self._info_keys]))
+        self._steps.append((actions, rewards, idle))
+        for name, values in info.items() if self._info_keys else ():
+            if is_named(name, self._info_keys):
+                self._infos.setdefault(name, []).append(values[~idle].ravel())
         self._simulator_seconds += seconds
 
     def moments(self) -> dict[str, Moments]:
         """For the steps since the last restart. A chart is the mean under its tag."""
         if not self._steps:
             return {}
-        actions, rewards, idle, *infos = zip(*self._steps)
+        actions, rewards, idle = zip(*self._steps)
         paid = np.concatenate(rewards)[~np.concatenate(idle)]
         share = self._simulator_seconds / max(time.monotonic() - self._began, 1e-9)
         columns = {"charts/simulator_share": np.array([share]), "charts/rewarded_steps": paid != 0}
@@ -41,9 +46,9 @@ class Tally:
             taken = np.concatenate(actions)
             to_bound = np.minimum(taken - space.low, space.high - taken)
             columns["charts/saturated_actions"] = to_bound <= 1e-6 * np.abs(taken)  # float32 may fall short
-        for key, steps in zip(self._info_keys, infos):
-            values = np.concatenate([step[~skipped].ravel() for step, skipped in zip(steps, idle)])
-            columns[f"info/{key}"] = values[~np.isnan(values)]
+        for name, steps in self._infos.items():
+            values = np.concatenate(steps)
+            columns[f"info/{name}"] = values[~np.isnan(values)]
         moments = {tag: (values.size, float(values.mean()), 0.0) for tag, values in columns.items() if values.size}
         return moments | ({REWARD: (paid.size, float(paid.mean()), float(paid.var()))} if paid.size else {})
 
@@ -59,7 +64,7 @@ class Tally:
                 charts["charts/reward_rms"] = math.hypot(mean, math.sqrt(variance))
             else:
                 charts[tag] = mean
-        self._unseen = {key for key in self._unseen if f"info/{key}" not in charts}
+        self._unseen = {key for key in self._unseen if not any(is_named(tag, [f"info/{key}"]) for tag in charts)}
         return charts
 
     def warn_of_unseen_keys(self) -> None:

@@ -11,9 +11,12 @@ import torch
 
 from cleanrl_utils.base.errors import RunError
 from cleanrl_utils.base.progress import say
+from cleanrl_utils.base.seeding import env_seeds
 from cleanrl_utils.envs.tally import Tally
 from cleanrl_utils.hardware import ranks
-from cleanrl_utils.spaces.encoded import Encoded, encoding_of
+from cleanrl_utils.spaces.encoded import encoding_of
+from cleanrl_utils.spaces.frames import stacked
+from cleanrl_utils.spaces.nesting import is_named
 
 
 class Step(NamedTuple):
@@ -48,10 +51,13 @@ class Envs(ABC):
         self.info: dict[str, np.ndarray] = {}  # key -> [envs, ...] from the last step, NaN where it was not set
         self.info_keys: tuple[str, ...] = ()
         self.idle = np.zeros(num_envs, bool)  # where the last step only reset an environment, and is no transition
+        self.legal: np.ndarray | None = None  # [envs, choices]  for the newest observations, if a flat task has a mask
+        self.on_step: Callable[[Step], None] | None = None  # gets each step, before its frames are stacked
         self.tally: Tally | None = None
         self.busy_since: float | None = None  # set while the simulator has control
-        self._success = np.full(num_envs, np.nan)  # what each one's last episode said of its success
+        self._success = np.full(num_envs, np.nan)  # what each one's episode has said of its success
         self._frames = 1
+        self._is_lent = False
 
     @abstractmethod
     def _reset(self, seeds: Sequence[int]) -> np.ndarray: ...
@@ -63,6 +69,10 @@ class Envs(ABC):
     def _restart(self, chosen: np.ndarray) -> np.ndarray:
         """Begin new episodes where the mask is true, and return their first observations."""
         raise RunError(f"{type(self).__name__} cannot end an episode early. Use --no-stagger-episodes.")
+
+    def _as_one(self) -> gym.Env | None:
+        """What `make_env` would give, but on a simulator of this batch."""
+        return None
 
     @abstractmethod
     def close(self) -> None: ...
@@ -78,43 +88,67 @@ class Envs(ABC):
         self.info_keys = tuple(dict.fromkeys([*self.info_keys, *keys]))
 
     def stack_frames(self, frames: int) -> None:
-        frame, self._frames = encoding_of(self.observation_space), frames
+        self._frames = frames
         if frames > 1:
-            self.observation_space = Encoded(frame.source, frames, frame.as_image)
+            self.observation_space = encoding_of(self.observation_space).with_frames(frames)
+
+    def lend(self) -> gym.Env | None:
+        """For a task that cannot be opened once more. The next step is idle, and begins new episodes everywhere."""
+        env = self._as_one()
+        self._is_lent = env is not None
+        return env
 
     def check_same_task(self, make_env: Callable[[], gym.Env]) -> None:
         """For a batch that is not built from the script's `make_env`: refuse one that makes something else."""
         return
 
     def reset(self, seeds: Sequence[int]) -> np.ndarray:
-        self._returns = np.zeros(self.num_envs)
-        self._started = np.zeros(self.num_envs, np.int64)
         self._clock = self._taken_at = 0
         self._episodes: list[Episode] = []
         self._cuts: dict[int, list[int]] = {}
+        self._last_reward = np.zeros(self.num_envs)
+        return self._begin_episodes(seeds)
+
+    def _begin_episodes(self, seeds: Sequence[int]) -> np.ndarray:
+        self._first_seed, self._is_lent = seeds[0], False
+        self._returns = np.zeros(self.num_envs)
+        self._started = np.full(self.num_envs, self._clock)
+        self._is_counted = np.ones(self.num_envs, bool)
+        self._success[:] = np.nan
         self.busy_since = time.monotonic()
         obs = self._reset(seeds)
         self.busy_since = None
         _check_finite(obs, "an observation")
-        self._stack = np.concatenate([obs] * self._frames, axis=1) if self._frames > 1 else obs
+        self._stack = stacked(None, obs, self._frames, axis=1)
         return self._stack
+
+    @property
+    def ages(self) -> np.ndarray:
+        """The steps since each environment's episode began."""
+        return self._clock - self._started
 
     def can_stagger(self) -> bool:
         """Whether first episodes can be cut to shares of the time limit. If not, it says why."""
         if not self.resets_alone:
-            say("Staggering is off: this VectorEnv cannot reset one environment alone (the option reset_mask).")
+            say("Staggering is off: this VectorEnv cannot reset one environment alone (metadata['reset_mask']).")
         elif not self.max_episode_steps:
             say("Staggering is off: there is no time limit to spread the episodes over.")
         return self.resets_alone and bool(self.max_episode_steps) and (self.num_envs > 1 or ranks.share is not None)
 
     def cut_first_episodes(self, lengths: Sequence[int]) -> None:
-        """After a reset: truncate each first episode at its length, 0 for never. A cut part counts as no episode."""
+        """After a reset: truncate each first episode at its length, 0 for never.
+
+        Such an episode is not counted even if it ends by itself, or only the short ones would be.
+        """
         for index, length in enumerate(lengths):
             self._cuts.setdefault(length, []).append(index)
+            self._is_counted[index] = length == 0
 
     def step(self, actions: np.ndarray) -> Step:
         if not _all_finite(actions):
             raise RunError("the policy's action is NaN or infinite. Lower --learning-rate, or keep --norm-obs on.")
+        if self._is_lent:
+            return self._take_back()
         self.busy_since = began = time.monotonic()
         step = self._step(actions)
         _check_finite(step.obs, "an observation")
@@ -125,7 +159,16 @@ class Envs(ABC):
         self.busy_since = None
         if self.tally:
             self.tally.add(actions, step.reward, self.idle, self.info, time.monotonic() - began)
+        if self.on_step:
+            self.on_step(step)
+        self._last_reward = step.reward
         return self._stacked(step) if self._frames > 1 else step
+
+    def _take_back(self) -> Step:
+        self._clock += 1
+        obs = self._begin_episodes(env_seeds(self._first_seed, self.num_envs))
+        self.idle = np.ones(self.num_envs, bool)
+        return Step(obs, self._last_reward, ~self.idle, ~self.idle, obs)
 
     def _count_episodes(self, step: Step) -> None:
         self._returns += step.reward
@@ -135,22 +178,26 @@ class Envs(ABC):
             position = (self._clock - self._taken_at - 1) * self.num_envs + index + 1
             length, success = self._clock - int(self._started[index]), float(self._success[index])
             total = float(self._returns[index])
-            self._episodes.append(Episode(position, total, length, None if np.isnan(success) else success))
-            self._returns[index], self._started[index] = 0.0, self._clock
+            if self._is_counted[index]:
+                self._episodes.append(Episode(position, total, length, None if np.isnan(success) else success))
+            self._clear_episode(index)
+
+    def _clear_episode(self, chosen: int | np.ndarray) -> None:
+        self._returns[chosen], self._started[chosen] = 0.0, self._clock
+        self._success[chosen], self._is_counted[chosen] = np.nan, True
 
     def _cut(self, step: Step, chosen: np.ndarray) -> Step:
         obs, final_obs = step.obs.copy(), step.final_obs.copy()
         final_obs[chosen], obs[chosen] = step.obs[chosen], self._restart(chosen)
         _check_finite(obs, "an observation")
-        self._returns[chosen], self._started[chosen] = 0.0, self._clock
+        self._clear_episode(chosen)
         return step._replace(obs=obs, final_obs=final_obs, truncated=step.truncated | chosen)
 
     def _stacked(self, step: Step) -> Step:
-        """An episode's first observation fills its whole stack."""
-        older = self._stack[:, step.obs.shape[1] :]
-        self._stack, final_obs = (np.concatenate([older, frame], axis=1) for frame in (step.obs, step.final_obs))
+        final_obs = stacked(self._stack, step.final_obs, self._frames, axis=1)
+        self._stack = stacked(self._stack, step.obs, self._frames, axis=1)
         fresh = step.terminated | step.truncated | self.idle
-        self._stack[fresh] = np.concatenate([step.obs[fresh]] * self._frames, axis=1)
+        self._stack[fresh] = stacked(None, step.obs[fresh], self._frames, axis=1)
         return step._replace(obs=self._stack, final_obs=final_obs)
 
     def take_episodes(self) -> list[Episode]:
@@ -179,10 +226,11 @@ def _check_finite(values: np.ndarray, what: str) -> None:
 class SingleEnv(gym.Env):
     """A batch of one as an ordinary environment, so that evaluation runs on the simulator that training used."""
 
-    def __init__(self, envs: Envs, max_episode_steps: int | None, draw: Callable[[], Any] | None = None) -> None:
+    def __init__(self, envs: Envs, info_keys: Sequence[str], draw: Callable[[], Any] | None = None) -> None:
         self.envs, self._draw = envs, draw
         self.observation_space, self.action_space = envs.observation_space, envs.action_space
-        self.spec = gym.envs.registration.EnvSpec("Single-v0", max_episode_steps=max_episode_steps)
+        self.max_episode_steps = envs.max_episode_steps
+        envs.keep_info(*info_keys)
         self.render_mode = "rgb_array" if draw else None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -193,7 +241,8 @@ class SingleEnv(gym.Env):
         step = self.envs.step(np.asarray(action)[None])
         terminated, truncated = bool(step.terminated[0]), bool(step.truncated[0])
         obs = step.final_obs[0] if terminated or truncated else step.obs[0]
-        return obs, float(step.reward[0]), terminated, truncated, {}
+        info = {name: rows[0] for name, rows in self.envs.info.items() if is_named(name, self.envs.info_keys)}
+        return obs, float(step.reward[0]), terminated, truncated, info
 
     def render(self) -> Any:
         return self._draw() if self._draw else None

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from cleanrl_utils.base.errors import UsageError
-from cleanrl_utils.spaces.encoded import encoding_of, is_named, outline, pick, visible_columns
+from cleanrl_utils.spaces.encoded import encoding_of, outline, visible_columns
+from cleanrl_utils.spaces.frames import stacked
+from cleanrl_utils.spaces.masks import MaskLayout
+from cleanrl_utils.spaces.nesting import is_named, name_of, pick
 from cleanrl_utils.store.checkpoint import Checkpoint, stored_spaces
 
 
@@ -30,13 +33,27 @@ class ActorInputs(nn.Module):
         return nn.Sequential(self, *network) if self.hides_some else network
 
 
+def decide(policy: Any, obs: Tensor, state: Any, legal: Any, deterministic: bool) -> tuple[Tensor, Any]:
+    """A batch's actions and the next state. Only a recurrent policy gets `state`, and only a masked one `legal`."""
+    options: dict[str, Any] = {"deterministic": deterministic}
+    if legal is not None:
+        options["legal"] = torch.as_tensor(legal, device=obs.device)
+    return (policy(obs, **options), None) if state is None else policy(obs, state, **options)
+
+
+def first_state(policy: Any) -> Tensor | None:
+    return policy.initial_state(1) if hasattr(policy, "initial_state") else None
+
+
 class TrainedPolicy(nn.Module):
     """Gives a script's `Policy`, which maps batches of tensors, a method for one observation at a time."""
 
     def ready(self, checkpoint: Checkpoint) -> Self:
         self.observation_space, self.action_space = stored_spaces(checkpoint)
         self.critic_only_keys = tuple(checkpoint["config"]["critic_only_keys"])
-        self._encoding = encoding_of(self.observation_space)
+        self.mask_layout = MaskLayout(self.action_space)
+        is_flat = isinstance(self.observation_space, gym.spaces.Box)
+        self._encoding: Any = encoding_of(self.observation_space) if is_flat else self.observation_space
         self.reset()
         return self.requires_grad_(False).eval()
 
@@ -46,24 +63,41 @@ class TrainedPolicy(nn.Module):
         self._memory: Tensor | None = None
 
     @torch.inference_mode()
-    def act(self, obs: Any, deterministic: bool = True) -> Any:
-        """The action for one observation, as the environment gives it. Entries for the critic may be left out."""
-        device = next(self.parameters()).device
-        batch = torch.tensor(self._network_input(obs), device=device)[None]
-        if initial_state := getattr(self, "initial_state", None):
-            memory = initial_state(1) if self._memory is None else self._memory
-            actions, self._memory = self(batch, memory, deterministic=deterministic)
-        else:
-            actions = self(batch, deterministic=deterministic)
+    def act(self, obs: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
+        """The action for one observation, as the environment gives it. Entries for the critic may be left out.
+
+        `action_mask` is needed if the policy was trained with a mask that is no part of the observation.
+        """
+        legal = self._legal(obs, action_mask)
+        batch = torch.tensor(self._network_input(obs), device=next(self.parameters()).device)[None]
+        state = first_state(self) if self._memory is None else self._memory
+        actions, self._memory = decide(self, batch, state, None if legal is None else legal[None], deterministic)
         return actions.cpu().numpy().astype(self.action_space.dtype)[0]
+
+    def _legal(self, obs: Any, mask: Any) -> np.ndarray | None:
+        space = self._encoding
+        if not space.mask_size:
+            if mask is not None:
+                raise UsageError("this policy was trained without an action mask. Leave action_mask out.")
+            return None
+        if mask is None and space.mask_path is not None:
+            try:
+                mask = pick(obs, space.mask_path)
+            except (KeyError, IndexError, TypeError):
+                raise UsageError(f"the observation has no entry {name_of(space.mask_path)}. Add the mask.") from None
+        if mask is None:
+            raise UsageError(
+                'this policy was trained with an action mask. Call act(obs, action_mask=info["action_mask"]), '
+                "or give it what action_masks() returns."
+            )
+        return self.mask_layout.check(self.mask_layout.flat(mask))
 
     def _network_input(self, obs: Any) -> np.ndarray:
         encoding = self._encoding
         if not isinstance(obs, Mapping | tuple) and np.shape(obs) == encoding.shape != encoding.source.shape:
             return np.asarray(obs)  # the script's make_env has encoded it already
         frame = encoding.encode(self._checked(obs, encoding.source, "")) if encoding.as_image else self._flat(obs)
-        older = [frame] * (encoding.frames - 1) if self._frames is None else [self._frames[len(frame) :]]
-        self._frames = np.concatenate([*older, frame])
+        self._frames = stacked(self._frames, frame, encoding.frames)
         return self._frames
 
     def _flat(self, obs: Any) -> np.ndarray:
@@ -85,8 +119,8 @@ class TrainedPolicy(nn.Module):
         label = f"the entry {name}" if name else "the observation"
         if isinstance(value, Mapping):
             raise UsageError(
-                f"{label} is a dict, and the policy takes {outline(space)}. If it was trained on a Dict by a release "
-                "that stored no layout, give it gymnasium.spaces.flatten(env.observation_space, obs)."
+                f"{label} is a dict, and the policy takes {outline(space)}. "
+                "If it was trained on flattened ones, give it gymnasium.spaces.flatten(env.observation_space, obs)."
             )
         value = np.asarray(value.cpu() if torch.is_tensor(value) else value)
         if value.squeeze().shape != tuple(size for size in space.shape or () if size != 1):

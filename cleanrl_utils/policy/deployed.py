@@ -1,5 +1,7 @@
 """A policy with the inputs that its exported file has: only what the actor sees, as one vector or by name."""
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -8,19 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from cleanrl_utils.base.errors import UsageError
-from cleanrl_utils.spaces.encoded import Entry, encoding_of, is_named, visible_columns
+from cleanrl_utils.policy.acting import decide
+from cleanrl_utils.policy.structured import StructuredPolicy
+from cleanrl_utils.spaces.actions import action_entries, choices_of
+from cleanrl_utils.spaces.encoded import Entry, encoding_of, visible_columns
+from cleanrl_utils.spaces.masks import MaskLayout
+from cleanrl_utils.spaces.nesting import is_named
+from cleanrl_utils.spaces.packed import MASK
 from cleanrl_utils.store.checkpoint import Checkpoint, stored_spaces
 
-OUTPUTS = ("action", "next_state")
+NO_LEGAL_ACTION = "the action mask leaves no legal action"
 
 
 def _choices(space: gym.Space) -> list[tuple[int, int]]:
     """The first value and the number of values of each one-hot part of an entry."""
-    if isinstance(space, gym.spaces.Discrete):
-        return [(int(space.start), int(space.n))]
-    if isinstance(space, gym.spaces.MultiDiscrete):
-        return list(zip(space.start.ravel().tolist(), space.nvec.ravel().tolist()))
-    return []
+    is_one_hot = isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete)
+    return list(zip(*(column.tolist() for column in choices_of(space)))) if is_one_hot else []
 
 
 def _flat(value: Tensor, entry: Entry) -> Tensor:  # [batch, (frames,) *shape] -> [batch, frames, columns]
@@ -42,12 +47,68 @@ def _as_given(obs: Tensor, entry: Entry) -> Tensor:
 
 
 class Deployed(nn.Module):
-    def __init__(self, policy: Any, checkpoint: Checkpoint, named: bool) -> None:
+    """Subclasses say how the file's inputs, of which a mask is the last, reach the policy."""
+
+    output_names: list[str]
+
+    def __init__(self, policy: Any, checkpoint: Checkpoint) -> None:
         super().__init__()
-        self.policy, self._config, self._named = policy, checkpoint["config"], named
-        self._space, self._action_space = stored_spaces(checkpoint)
-        self._encoding, hidden = encoding_of(self._space), self._config["critic_only_keys"]
-        entries = {} if self._encoding.as_image else self._encoding.entries()
+        self.policy, self._config = policy, checkpoint["config"]
+        space, self._action_space = stored_spaces(checkpoint)
+        self._space: Any = encoding_of(space) if isinstance(space, gym.spaces.Box) else space
+        if self._space.mask_size:
+            self.ends = nn.Buffer(torch.from_numpy(np.append(0, MaskLayout(self._action_space).counts.cumsum())))
+            self.only_zero = nn.Buffer(torch.zeros(1, dtype=torch.long))
+
+    def outputs(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def inputs_from(self, played: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """From what the policy itself was given in an episode: `obs`, and perhaps `state` and a mask."""
+        raise NotImplementedError
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.outputs(*inputs)
+        if not self._space.mask_size:
+            return outputs
+        # ONNX has no assertions. So a part with no legal choice reads past the end of a table, which is an error.
+        so_far = nn.functional.pad(inputs[-1].long().cumsum(1), (1, 0)).index_select(1, self.ends)
+        zero = self.only_zero.index_select(0, (so_far[:, 1:] == so_far[:, :-1]).long().sum().unsqueeze(0))
+        return tuple(output + zero.to(output.dtype) for output in outputs)
+
+    def metadata(self) -> dict[str, Any]:
+        return {
+            "frame_stack": self._space.frames,
+            "wrappers": self._config["wrappers"],
+            "action_space": str(self._action_space),
+        }
+
+    def annotate(self, model: Any) -> None:
+        for node in model.graph.node:
+            if node.op_type == "Gather" and node.input[0] == "only_zero":
+                node.name = NO_LEGAL_ACTION  # onnxruntime quotes the name of a node that fails
+        for key, value in self.metadata().items():
+            model.metadata_props.add(key=key, value=json.dumps(value))
+
+    def notes(self) -> list[str]:
+        """What someone who builds the inputs by hand must know."""
+        notes = [f"It gives {', '.join(self.output_names)}."] * (self.output_names != ["action"])
+        if self._space.mask_size:
+            notes.append(f"{MASK} holds booleans, true for each legal choice.")
+        if self._space.frames > 1:
+            notes.append(f"It takes the last {self._space.frames} observations, the oldest first.")
+        if wrappers := self._config["wrappers"]:
+            notes.append(f"The wrappers are not in the file: {', '.join(wrappers)}.")
+        return notes
+
+
+class DeployedFlat(Deployed):
+    def __init__(self, policy: Any, checkpoint: Checkpoint, named: bool) -> None:
+        super().__init__(policy, checkpoint)
+        self._named, self._has_memory = named, hasattr(policy, "initial_state")
+        self.output_names = ["action"] + ["next_state"] * self._has_memory
+        hidden = self._config["critic_only_keys"]
+        entries = {} if self._space.as_image else self._space.entries()
         self._entries = {name: entry for name, entry in entries.items() if not is_named(name, hidden)}
         if named and not any(self._entries):
             raise UsageError(
@@ -59,28 +120,28 @@ class Deployed(nn.Module):
             places = np.full(self._space.shape[0], len(self._visible))
             places[self._visible] = np.arange(len(self._visible))
             self.places = nn.Buffer(torch.from_numpy(places))
-        self.eval()
 
-    def forward(self, *inputs: Tensor) -> Any:
-        count = len(self._entries) if self._named else 1
+    def outputs(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         obs = inputs[0]
         if self._named:
-            obs = torch.cat([_flat(value, entry) for value, entry in zip(inputs, self._entries.values())], -1).flatten(
-                1
-            )
+            columns = [_flat(value, entry) for value, entry in zip(inputs, self._entries.values())]
+            obs = torch.cat(columns, -1).flatten(1)
         if self._visible:
             obs = nn.functional.pad(obs, (0, 1)).index_select(1, self.places)
-        return self.policy(obs, *inputs[count:])
+        state = inputs[len(self._entries) if self._named else 1] if self._has_memory else None
+        actions, state = decide(self.policy, obs, state, inputs[-1] if self._space.mask_size else None, True)
+        return (actions, state) if self._has_memory else (actions,)
 
-    def inputs_from(self, whole: dict[str, Tensor]) -> dict[str, Tensor]:
-        """From the policy's own inputs, `obs` and perhaps `state`."""
-        obs, memory = whole["obs"], {name: value for name, value in whole.items() if name != "obs"}
+    def inputs_from(self, played: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        obs = played["obs"] if self._space.as_image else played["obs"].float()
+        others = {"state": played["state"]} if self._has_memory else {}
+        if self._space.mask_size:
+            others[MASK] = played.get(MASK, torch.ones(len(obs), self._space.mask_size, dtype=torch.bool))
         if not self._named:
-            return {"obs": obs[:, self._visible] if self._visible else obs} | memory
-        taken = {*OUTPUTS, *memory}
-        return {
-            f"obs.{name}" if name in taken else name: _as_given(obs, e) for name, e in self._entries.items()
-        } | memory
+            return {"obs": obs[:, self._visible] if self._visible else obs} | others
+        taken = {*self.output_names, *others}
+        names = [f"obs.{name}" if name in taken else name for name in self._entries]
+        return {name: _as_given(obs, entry) for name, entry in zip(names, self._entries.values())} | others
 
     def layout(self) -> list[dict[str, Any]]:
         """Where each entry lies in one frame of the flat input."""
@@ -95,21 +156,34 @@ class Deployed(nn.Module):
         return rows
 
     def metadata(self) -> dict[str, Any]:
-        return {
-            "observation_layout": self.layout(),
-            "frame_stack": self._encoding.frames,
-            "wrappers": self._config["wrappers"],
-            "action_space": str(self._action_space),
-        }
+        return {"observation_layout": self.layout()} | super().metadata()
 
-    def order(self) -> str:
-        """What someone who builds the input by hand must know."""
-        notes = []
-        if any(self._entries) and not self._named:
-            spans = (f"{row['name']} [{row['start']}:{row['start'] + row['size']}]" for row in self.layout())
-            notes.append(f"In obs, the order is: {', '.join(spans)}. --named-inputs gives each its own input.")
-        if self._encoding.frames > 1:
-            notes.append(f"It takes the last {self._encoding.frames} observations, the oldest first.")
-        if wrappers := self._config["wrappers"]:
-            notes.append(f"The wrappers are not in the file: {', '.join(wrappers)}.")
-        return "\n".join(notes)
+    def notes(self) -> list[str]:
+        if self._named or not any(self._entries):
+            return super().notes()
+        spans = ", ".join(f"{row['name']} [{row['start']}:{row['start'] + row['size']}]" for row in self.layout())
+        return [f"In obs, the order is: {spans}. --named-inputs gives each its own input.", *super().notes()]
+
+
+class DeployedEntries(Deployed):
+    """An input for each entry that the actor sees, and an output for each entry of the action."""
+
+    def __init__(self, policy: StructuredPolicy, checkpoint: Checkpoint) -> None:
+        super().__init__(policy, checkpoint)
+        self.output_names = list(action_entries(policy.action_space))
+        self._names = [name for name in self._space.fields if name not in policy.hidden]
+        if self._space.mask_size:
+            self._names = [name for name in self._names if name != MASK] + [MASK]
+
+    def outputs(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.policy.choose(dict(zip(self._names, inputs))).values())
+
+    def inputs_from(self, played: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        entries = self.policy.entries_of(played["obs"].numpy())
+        if self._space.mask_size:
+            entries[MASK][-1] = True  # the episode may have ended there, with an empty one
+        inputs = {}
+        for name in self._names:
+            rows = entries[name].float() if entries[name].dtype == torch.float64 else entries[name]
+            inputs[f"obs.{name}" if name in self.output_names else name] = rows
+        return inputs

@@ -18,6 +18,8 @@ def check_login() -> None:
     try:
         token = hub.HfApi().whoami().get("auth", {}).get("accessToken", {})
     except Exception as error:  # the Hub may be back by the end of the run
+        if getattr(getattr(error, "response", None), "status_code", None) == 401:
+            raise UsageError("the Hugging Face Hub refuses your token. Run `hf auth login`, or set HF_TOKEN.") from None
         warn(f"The Hugging Face token could not be checked ({first_line(error)}), so the upload may fail.")
         return
     if token.get("role") == "read":
@@ -29,7 +31,7 @@ def model_card(checkpoint: Checkpoint) -> str:
     results = {"env_id": config["env_id"], "steps": checkpoint["global_step"]}
     results |= {name: metrics.get(name) for name in ("train_return", "eval_return", "eval_return_std")}
     command = ["python", "-m", "cleanrl_utils.evaluate", "checkpoint.pt", "--env-id", config["env_id"]]
-    command += ["--wrappers", json.dumps(config["wrappers"])] if config.get("wrappers") else []
+    command += ["--wrappers", json.dumps(config["wrappers"])] if config["wrappers"] else []
     parts = [
         "---\nlibrary_name: cleanrl-ppo\npipeline_tag: reinforcement-learning\ntags:\n- ppo\n---",
         "# A PPO policy",

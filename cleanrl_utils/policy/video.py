@@ -1,8 +1,6 @@
 """Record a policy to .mp4 or .gif. Frames go straight to ffmpeg, so a long clip needs no more memory."""
 
 import dataclasses
-import os
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -22,10 +20,6 @@ TARGET_FPS = 15
 
 def open_camera(make_env: Callable[[Any], gym.Env], args: ScriptArgs) -> gym.Env:
     """The script's environment, able to render. One frame is drawn now, so that a failure comes before training."""
-    if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
-        # Or pygame prints errors as it looks for devices. Under the video driver "dummy", some tasks draw nothing.
-        os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")
-        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     env = make_env(dataclasses.replace(args, render_mode="rgb_array"))
     try:
         env.reset(seed=0)

@@ -128,7 +128,7 @@ class Run:
             self._checkpointer.start_from(args.init_from)
         self.envs.keep_info(*args.log_info)
         self.envs.tally = self._tally
-        self._watchers.open_camera(stack, self.envs.observation_space)
+        self._watchers.prepare(stack, self.envs)
         self._about_the_team = self._team.meet()
 
     def _restore(self) -> None:

@@ -1,21 +1,22 @@
 """Evaluate, film and draw the policy. It is rebuilt from a snapshot, as the commands do, so training is not touched."""
 
+import functools
 import math
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
-from cleanrl_utils.base.errors import RunError, UsageError, first_line, warn
+from cleanrl_utils.base.errors import RunError, UsageError, first_line, raised_by_users_code, warn
 from cleanrl_utils.base.seeding import own_random_streams
 from cleanrl_utils.config.run_args import PixelArgs, ScriptArgs
+from cleanrl_utils.envs.vector import Envs
 from cleanrl_utils.policy import video
-from cleanrl_utils.policy.evaluation import Evaluation, evaluate_policy
+from cleanrl_utils.policy.evaluation import Evaluation, evaluate_policy, held_out, open_env
 from cleanrl_utils.policy.pictures import draw_pictures
 from cleanrl_utils.run.logger import Logger
-from cleanrl_utils.spaces.encoded import misfit
 from cleanrl_utils.store import checkpoint as checkpoints
 from cleanrl_utils.store.checkpoint import Checkpoint
 
@@ -24,25 +25,49 @@ class Watchers:
     def __init__(
         self, args: ScriptArgs, make_env: Callable[[Any], gym.Env], load_policy: Callable[[Checkpoint], Any]
     ) -> None:
-        self._args, self._make_env, self._load_policy = args, make_env, load_policy
-        draws = isinstance(args, PixelArgs)
-        self.picture_interval: int = getattr(args, "picture_interval", 0) if draws else 0
+        self._args, self._make_env, self._load_policy = held_out(args), make_env, load_policy
+        self._is_held_out = bool(args.eval_env_kwargs)
+        self._has_borrowed = False
+        self.picture_interval = args.picture_interval if isinstance(args, PixelArgs) else 0
 
-    def open_camera(self, stack: ExitStack, observation_space: gym.Space) -> None:
-        if self._args.capture_video:
-            with own_random_streams(self._args.seed):
-                self._camera = stack.enter_context(closing(video.open_camera(self._make_env, self._args)))
-            if problem := misfit(observation_space, self._camera.observation_space):
-                raise UsageError(
-                    f"--capture-video: training observes {problem} when it is drawn. Make them agree, or leave the "
-                    "flag out."
-                )
+    def prepare(self, stack: ExitStack, envs: Envs) -> None:
+        """Open what differs from the training task now, so that a mistake in it does not come after the training."""
+        self._envs = envs
+        with own_random_streams(self._args.seed):
+            if self._is_held_out:
+                try:
+                    with closing(self._open(self._args)) as env, raised_by_users_code("the environment"):
+                        env.reset(seed=0)
+                except UsageError as error:
+                    raise UsageError(f"with --eval-env-kwargs, {error}") from None
+            if self._args.capture_video:
+                fix = "It must observe the same when it is drawn, or else leave --capture-video out."
+                camera = video.open_camera(functools.partial(self._open, fix=fix), self._args)
+                self._camera = stack.enter_context(closing(camera))
+
+    def _open(self, args: ScriptArgs, fix: str = "Evaluation needs the same spaces.") -> gym.Env:
+        return open_env(self._make_env, args, (self._envs.observation_space, self._envs.action_space), fix)
+
+    @contextmanager
+    def _evaluation_env(self) -> Iterator[gym.Env]:
+        """A new one, or else a copy that is training: a real robot cannot be opened twice."""
+        with own_random_streams(self._args.seed), ExitStack() as stack:
+            try:
+                env = stack.enter_context(closing(self._open(self._args)))
+            except RunError as error:
+                if self._is_held_out or (borrowed := self._envs.lend()) is None:
+                    raise
+                if not self._has_borrowed:
+                    warn(f"Evaluation borrows a training environment, and cuts its episode, since {error}")
+                env, self._has_borrowed = borrowed, True
+            yield env
 
     def evaluate(self, snapshot: Checkpoint) -> Evaluation:
         args = self._args
-        with own_random_streams(args.seed), closing(self._make_env(args)) as env:
+        with self._evaluation_env() as env:
+            policy = self._load_policy(snapshot)
             result = evaluate_policy(
-                self._load_policy(snapshot), env, args.eval_episodes, args.seed, args.eval_max_steps
+                policy, env, args.eval_episodes, args.seed, args.eval_max_steps, success_at=args.success_at
             )
         result.reports_success = snapshot["metrics"].get("success_rate") is not None
         return result
@@ -60,7 +85,7 @@ class Watchers:
             logger.video(path, step)
 
     def draw_pictures(self, snapshot: Checkpoint, logger: Logger) -> None:
-        with own_random_streams(self._args.seed), closing(self._make_env(self._args)) as env:
+        with self._evaluation_env() as env:
             for name, image in draw_pictures(self._load_policy(snapshot), env, self._args.seed).items():
                 logger.image(f"pictures/{name}", image, snapshot["global_step"])
 

@@ -9,12 +9,11 @@ import torch
 from gymnasium import spaces
 
 from cleanrl_utils.base.errors import UsageError, did_you_mean
+from cleanrl_utils.spaces.actions import Joined, WholeNumbers
+from cleanrl_utils.spaces.frames import stacked
+from cleanrl_utils.spaces.images import VECTOR
 from cleanrl_utils.spaces.nesting import Path, is_named, leaves, name_of, pick
-from cleanrl_utils.spaces.packed import Joined, Packed
-
-
-def is_image(space: gym.Space) -> bool:
-    return isinstance(space, spaces.Box) and space.dtype == np.uint8 and len(space.shape) == 3
+from cleanrl_utils.spaces.packed import Packed
 
 
 class Entry(NamedTuple):
@@ -26,21 +25,33 @@ class Entry(NamedTuple):
 class Encoded(spaces.Box):
     """The Box that a network reads: `frames` observations of `source`, the oldest first.
 
-    Each is a flat vector, or with `as_image` an image whose channels come first.
+    Each is a flat vector, or with the `layout` chw or hwc an image, whose channels then come first. An action mask
+    travels beside it. `mask_size` is 0 without one, and `mask_path` leads to one that is part of the observation.
     """
 
-    def __init__(self, source: gym.Space, frames: int = 1, as_image: bool = False) -> None:
-        self.source, self.frames, self.as_image = source, frames, as_image
-        frame: Any = source if as_image else spaces.flatten_space(source)
-        self._channels_last = as_image and frame.shape[2] < frame.shape[0]
-        bounds = (self.encode(bound) if as_image else bound for bound in (frame.low, frame.high))
-        low, high = (np.concatenate([bound] * frames) for bound in bounds)
+    def __init__(
+        self,
+        source: gym.Space,
+        frames: int = 1,
+        layout: str = VECTOR,
+        mask_size: int = 0,
+        mask_path: Path | None = None,
+    ) -> None:
+        self.source, self.frames, self.layout = source, frames, layout
+        self.mask_size, self.mask_path = mask_size, mask_path
+        self.as_image = layout != VECTOR
+        frame: Any = source if self.as_image else spaces.flatten_space(source)
+        bounds = (self.encode(bound) if self.as_image else bound for bound in (frame.low, frame.high))
+        low, high = (stacked(None, bound, frames) for bound in bounds)
         super().__init__(low, high, dtype=frame.dtype)
+
+    def with_frames(self, frames: int) -> "Encoded":
+        return Encoded(self.source, frames, self.layout, self.mask_size, self.mask_path)
 
     def encode(self, obs: Any) -> np.ndarray:
         """One frame."""
         if self.as_image:
-            return np.moveaxis(obs, -1, -3) if self._channels_last else np.asarray(obs)
+            return np.moveaxis(obs, -1, -3) if self.layout == "hwc" else np.asarray(obs)
         return spaces.flatten(self.source, obs)  # type: ignore[return-value]
 
     def encode_batch(self, obs: Any) -> np.ndarray:
@@ -65,8 +76,10 @@ class Encoded(spaces.Box):
 
 
 def encoding_of(space: gym.Space) -> Encoded:
-    """A plain Box is its own source."""
-    return space if isinstance(space, Encoded) else Encoded(space, as_image=is_image(space))
+    """A plain Box that a network reads is its own source: a vector, or an image with its channels first."""
+    if isinstance(space, Encoded):
+        return space
+    return Encoded(space, layout="chw" if len(space.shape or ()) == 3 else VECTOR)
 
 
 def visible_columns(space: spaces.Box, hidden_keys: Sequence[str]) -> list[int]:
@@ -95,14 +108,17 @@ def describe_space(space: gym.Space) -> dict[str, Any]:
     if isinstance(space, spaces.Box):
         box: dict[str, Any] = {"kind": "Box", "low": torch.tensor(space.low), "high": torch.tensor(space.high)}
         if isinstance(space, Encoded):
-            box |= {"source": describe_space(space.source), "frames": space.frames}
+            box |= {"source": describe_space(space.source), "frames": space.frames, "layout": space.layout}
+            box["mask"] = [space.mask_size, space.mask_path and _plain(space.mask_path)]
         return box
     if isinstance(space, Packed):
         entries = [(_plain(path), describe_space(part)) for path, part in space.entries.items()]
         mask = [space.mask_size, space.mask_path and _plain(space.mask_path), space.sees_mask]
-        return {"kind": "Packed", "entries": entries, "frames": space.frames, "mask": mask}
+        return {"kind": "Packed", "entries": entries, "frames": space.frames, "mask": mask, "layouts": space.layouts}
     if isinstance(space, Joined):
         return describe_space(space.source)
+    if isinstance(space, WholeNumbers):
+        return {"kind": "WholeNumbers", "source": describe_space(space.source)}
     if isinstance(space, spaces.Discrete):
         return {"kind": "Discrete", "n": int(space.n), "start": int(space.start)}
     if isinstance(space, spaces.MultiDiscrete):
@@ -116,16 +132,20 @@ def describe_space(space: gym.Space) -> dict[str, Any]:
     return describe_space(spaces.flatten_space(space))
 
 
-def build_space(description: Mapping[str, Any]) -> gym.Space:
+def build_space(description: Mapping[str, Any]) -> Any:
     match description["kind"]:
         case "Box" if "source" in description:
-            return Encoded(build_space(description["source"]), description["frames"], description["low"].ndim == 3)
+            source = build_space(description["source"])
+            return Encoded(source, description["frames"], description["layout"], *description["mask"])
         case "Box":
             low, high = description["low"].numpy(), description["high"].numpy()
             return spaces.Box(low, high, dtype=low.dtype)
         case "Packed":
             entries = {path: build_space(part) for path, part in description["entries"]}
-            return Packed(entries, description["frames"], *description["mask"])
+            mask_size, mask_path, sees_mask = description["mask"]
+            return Packed(entries, description["frames"], mask_size, mask_path, sees_mask, description["layouts"])
+        case "WholeNumbers":
+            return WholeNumbers(build_space(description["source"]))
         case "Discrete":
             return spaces.Discrete(description["n"], start=description["start"])
         case "MultiBinary":
@@ -152,7 +172,7 @@ def outline(space: gym.Space) -> str:
 
 
 def misfit(trained: gym.Space, actual: gym.Space) -> str | None:
-    """Both outlines if they differ. An older checkpoint has no layout, and then only the size is compared."""
+    """Both outlines if they differ. Beside a plain Box, which has no entries, only the size is compared."""
     if isinstance(trained, Encoded) != isinstance(actual, Encoded) and trained.shape == actual.shape:
         return None
     return None if outline(trained) == outline(actual) else f"{outline(trained)}, but this task has {outline(actual)}"

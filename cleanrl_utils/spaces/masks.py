@@ -8,7 +8,10 @@ import numpy as np
 from gymnasium import spaces
 
 from cleanrl_utils.base.errors import UsageError
-from cleanrl_utils.spaces.packed import action_entries, as_array, choices_of
+from cleanrl_utils.spaces.actions import action_entries, choices_of
+from cleanrl_utils.spaces.packed import as_array
+
+LEGAL = "legal_choices"  # the key of `info` under which a flat task's row travels
 
 
 def _is_nested(mask: Any) -> bool:

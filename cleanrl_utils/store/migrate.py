@@ -6,6 +6,9 @@ from typing import Any
 
 from cleanrl_utils.config.flags import convert, field_types
 from cleanrl_utils.config.rules import Before, rules_of_kind
+from cleanrl_utils.spaces.encoded import build_space
+from cleanrl_utils.spaces.images import VECTOR, has_axes, layout_with_rows_at, likely_layouts
+from cleanrl_utils.spaces.nesting import name_of
 
 # Flags that some stored configs lack, each with the value that behaves as runs did without it. A flag whose default
 # does that needs no row.
@@ -55,9 +58,36 @@ def may_have_been_automatic(config: Mapping[str, Any], name: str) -> bool:
 # Checkpoints
 
 
+def _layout_before_the_flag(space: Any) -> str:
+    """How ppo_structured.py read an entry before there was --read-as."""
+    if not has_axes(space):
+        return VECTOR
+    shape = space.shape
+    axis = max(range(len(shape) - 1), key=lambda i: (min(shape[i : i + 2]), -abs(shape[i] - shape[i + 1]), i))
+    shortest = 16 if len(shape) == 2 and space.dtype.kind == "f" else 5
+    return layout_with_rows_at(axis, len(shape)) if min(shape[axis : axis + 2]) >= shortest else VECTOR
+
+
+def _fill_in_layouts(description: dict[str, Any]) -> list[str]:
+    """Changes the stored observation space in place, and returns the --read-as that reads the task as it was read."""
+    entries, layouts = {}, {}
+    if description.get("kind") == "Packed":
+        entries = {name_of(path) or "obs": build_space(part) for path, part in description["entries"]}
+        layouts = description["layouts"] = {name: _layout_before_the_flag(part) for name, part in entries.items()}
+    elif description.get("kind") == "Box":
+        if description["low"].ndim == 3:
+            source = entries["obs"] = build_space(description.get("source", description))
+            layouts["obs"] = "hwc" if "source" in description and source.shape[2] < source.shape[0] else "chw"
+        description |= {"layout": layouts.get("obs", VECTOR), "mask": [0, None]}
+    return [f"{name}={layout}" for name, layout in layouts.items() if likely_layouts(entries[name]) != [layout]]
+
+
 def complete_checkpoint(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
     """The checkpoint, with every key that the support code reads."""
     defaults = {"script_is_builtin": True, "run_name": path.resolve().parent.name, "recent_successes": []}
+    defaults["script_sha256"] = None
+    if "read_as" not in checkpoint["config"]:
+        checkpoint["config"]["read_as"] = _fill_in_layouts(checkpoint["spaces"].get("observation", {}))
     return (defaults | checkpoint) | {
         "config": {"critic_only_keys": [], "wrappers": {}} | checkpoint["config"],
         "metrics": {"episodes": len(checkpoint.get("recent_returns", []))} | checkpoint["metrics"],

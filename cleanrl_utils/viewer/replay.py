@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from cleanrl_utils.base.errors import UsageError
-from cleanrl_utils.envs.registry import mujoco_simulation
+from cleanrl_utils.envs.drawing import mujoco_simulation
 from cleanrl_utils.policy.evaluation import episode_seeds, play, step_cap
 from cleanrl_utils.policy.trained import Trained
 from cleanrl_utils.policy.video import steps_per_second

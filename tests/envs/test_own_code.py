@@ -34,7 +34,7 @@ from moviepy import VideoFileClip
 from cleanrl_utils import evaluate
 from cleanrl_utils.base.errors import RunError
 from cleanrl_utils.envs.build import make_batch
-from cleanrl_utils.envs.registry import is_safe_to_fork
+from cleanrl_utils.envs.forking import process_count
 from cleanrl_utils.store.resolve import parse_args
 
 
@@ -117,7 +117,8 @@ def test_an_environment_that_exits_with_0_fails_the_run(threads):
 def test_workers_may_start_processes_and_repeat_the_global_generator():
     flags = {"env_id": "own_envs:Troubled", "env_kwargs": {"trouble": "child"}, "num_threads": 2}
     assert same_weights(tiny_run(**flags), tiny_run(**flags))
-    assert is_safe_to_fork("CartPole-v1") and not is_safe_to_fork("phys2d/CartPole-v1")
+    args = tiny_args(env_id="CartPole-v1", num_threads=2)
+    assert [process_count(gym.make("CartPole-v1", render_mode=mode), args) for mode in (None, "rgb_array")] == [2, 1]
 
 
 def test_wrappers_reach_training_and_evaluation_and_must_be_named_again():

@@ -34,6 +34,7 @@ from stand_ins import Hub, serving
 from cleanrl_utils import evaluate, export, render
 from cleanrl_utils.config.flags import parse_flags
 from cleanrl_utils.policy.evaluation import episode_seeds
+from cleanrl_utils.spaces.encoded import describe_space
 
 
 def call(module, line):
@@ -56,7 +57,7 @@ def test_a_checkpoint_from_a_gpu_opens_without_one(monkeypatch):
         patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:3")
         torch.save(checkpoint, "gpu.pt")
     assert call(evaluate, "gpu.pt --episodes 1").mean == summary_of(folder)["eval_return"]
-    assert call(evaluate, "gpu.pt --episodes 1 --env-kwargs {}").mean != summary_of(folder)["eval_return"]
+    assert call(evaluate, "gpu.pt --episodes 1 --no-stored-kwargs").mean != summary_of(folder)["eval_return"]
 
 
 def test_seeds_sampling_and_the_step_cap():
@@ -183,13 +184,16 @@ def test_onnx_standardises_a_large_and_almost_constant_input_without_float64():
     pytest.importorskip("onnxscript", reason="needs the export extra")
 
     class Standardise(torch.nn.Module):
-        def forward(self, obs):
+        def forward(self, obs, deterministic):
             return ((obs - self.mean) / 1e-4).float()
 
-    policy, inputs = Standardise().eval(), {"obs": torch.full((2, 1), 1000.0)}
+    policy, inputs = Standardise(), {"obs": torch.full((2, 1), 1000.0)}
     policy.mean = torch.nn.Buffer(torch.tensor([1000.00002], dtype=torch.float64))  # as float32, this is 1000
-    assert policy(inputs["obs"])[0].item() == pytest.approx(-0.2)
-    assert export.largest_error(export.to_onnx(policy, inputs), policy, inputs) < 1e-6
+    space = describe_space(gym.spaces.Box(-1, 1, (1,)))
+    stored = {"config": {"critic_only_keys": [], "wrappers": {}}, "spaces": {"observation": space, "action": space}}
+    deployed = export.DeployedFlat(policy, stored, named=False)
+    assert deployed(inputs["obs"])[0][0].item() == pytest.approx(-0.2)
+    assert export.largest_error(export.to_onnx(deployed, inputs), deployed, inputs) < 1e-6
 
 
 def test_upload_publishes_the_checkpoint_and_a_card(tmp_path):

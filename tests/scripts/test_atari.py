@@ -68,7 +68,7 @@ def test_the_second_return_starts_at_zero_and_stickiness_is_recorded():
 def test_training_evaluation_and_video_see_the_same_game():
     args = breakout(env_id="ALE/Breakout-v5")
     plain = ppo_atari.make_env(args)
-    camera = ppo_atari.make_env(breakout(env_id="ALE/Breakout-v5", env_kwargs={"render_mode": "rgb_array"}))
+    camera = ppo_atari.make_env(breakout(env_id="ALE/Breakout-v5", render_mode="rgb_array"))
     with ppo_atari.make_games(args, 2) as envs:
         seen = [envs.reset([7, 5])[1], plain.reset(seed=5)[0], camera.reset(seed=5)[0]]
         for action in np.random.default_rng(0).integers(4, size=100):

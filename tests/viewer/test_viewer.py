@@ -13,7 +13,7 @@ from PIL import Image
 
 from cleanrl_utils import render
 from cleanrl_utils.base.errors import RunError
-from cleanrl_utils.envs.registry import mujoco_simulation
+from cleanrl_utils.envs.drawing import mujoco_simulation
 from cleanrl_utils.policy.evaluation import episode_seeds, play
 from cleanrl_utils.policy.trained import PolicyArgs, open_trained
 from cleanrl_utils.viewer import packages, replay
