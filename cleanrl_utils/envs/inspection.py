@@ -14,7 +14,7 @@ from cleanrl_utils.spaces.nesting import leaves, name_of, pick
 
 OLD_API = "That is the old gym API. Update the environment, or wrap it in Shimmy's GymV21CompatibilityV0."
 STRUCTURED = "ppo_structured.py"
-LEARNING_WRAPPERS = [
+LEARNING_WRAPPERS: list[tuple[Any, str]] = [
     ((gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation), "--norm-obs"),
     ((gym.wrappers.NormalizeReward, gym.wrappers.vector.NormalizeReward), "--norm-reward"),
 ]

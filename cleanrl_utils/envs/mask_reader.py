@@ -90,6 +90,6 @@ class MaskReader:
             return pick(obs, self.path)
         if method is not None:
             return method()
-        if self._key not in info:
+        if self._key is None or self._key not in info:
             raise UsageError(f'info["{self._key}"] is missing. Set it in every reset, and every step that goes on.')
         return info[self._key]

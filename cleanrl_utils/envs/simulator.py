@@ -178,7 +178,8 @@ class OneOfVector(gym.Env):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         simulator, count = self.simulator, self.simulator.env.num_envs
-        actions = concatenate(self.action_space, [action] * count, create_empty_array(self.action_space, count))
+        empty: Any = create_empty_array(self.action_space, count)
+        actions = concatenate(self.action_space, [action] * count, empty)
         obs, reward, terminated, truncated, info = simulator.step(actions)
         ended = terminated | truncated
         if simulator.mode == AutoresetMode.DISABLED and ended.any() and not ended[0]:

@@ -28,6 +28,8 @@ def choices_of(space: Any) -> tuple[np.ndarray, np.ndarray]:
 class WholeNumbers(spaces.MultiDiscrete):
     """A Box of integers, with a choice for each number between its bounds. An action is the same array in both."""
 
+    dtype: Any
+
     def __init__(self, source: spaces.Box) -> None:
         if (source.high.astype(float) - source.low).max(initial=0) >= MOST_WHOLE_NUMBERS:
             raise UsageError(f"the actions {source} are too many to choose from. Narrow the bounds, or use floats.")

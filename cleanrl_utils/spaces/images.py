@@ -56,7 +56,7 @@ def _image_or_table(space: Any) -> list[str]:
 def given_layouts(entries: Mapping[str, Any], read_as: Sequence[str]) -> dict[str, str]:
     """What --read-as says. A layout with no name is for each entry that it fits, unless that has one of its own."""
     shapes = {name: space.shape for name, space in entries.items() if has_axes(space)}
-    layouts = {}
+    layouts: dict[str, str] = {}
     for word in sorted(read_as, key=lambda word: "=" in word):
         entry, _, layout = word.rpartition("=")
         layout = layout.lower()

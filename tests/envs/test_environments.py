@@ -82,10 +82,10 @@ def test_a_cut_is_a_truncation_that_shifts_later_episodes_and_is_not_logged(adap
     assert [episode.total_reward for episode in episodes] == pytest.approx(sums)
 
 
-def test_a_first_episode_that_ends_by_itself_is_not_cut():
+def test_a_first_episode_that_ends_by_itself_is_neither_cut_nor_counted():
     _, steps, episodes = trace(ADAPTERS["gymnasium"], 9, pushes=(3, 3, 3))
     _, cut, kept = trace(ADAPTERS["gymnasium"], 9, pushes=(3, 3, 3), cuts=(episodes[0].length, 7, 8))
-    assert episodes[0].step % 3 == 1 and kept == episodes and not cut.truncated.any()
+    assert episodes[0].step % 3 == 1 and kept == episodes[3:] and not cut.truncated.any()
     np.testing.assert_array_equal(cut.obs, steps.obs)
 
 

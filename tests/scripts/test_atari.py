@@ -89,7 +89,7 @@ def test_evaluation_is_cut_at_the_games_frame_limit():
 def test_evaluation_ends_for_a_policy_that_never_fires():
     env = ppo_atari.make_env(breakout())
     result = evaluate_policy(lambda obs, deterministic: torch.zeros(1), env, 2, seed=1, max_steps=1000)
-    assert result.capped == 0 and env.spec.max_episode_steps == 27_000  # each of its five balls is served
+    assert result.capped == 0 and env.max_episode_steps == 27_000  # each of its five balls is served
 
 
 def test_a_game_without_fire_keeps_the_policys_action_after_a_lost_life():
