@@ -27,7 +27,7 @@ from cleanrl import ppo_structured as ours
 from cleanrl_utils.base.errors import exit_on_error
 from cleanrl_utils.base.files import file_name, write_json
 from cleanrl_utils.config.flags import parse_flags
-from cleanrl_utils.envs.registry import make_gym_env
+from cleanrl_utils.envs.making import make_gym_env
 from cleanrl_utils.policy.evaluation import DEFAULT_STEP_CAP, episode_seeds
 from cleanrl_utils.store.run_folder import git_commit
 

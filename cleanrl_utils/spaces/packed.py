@@ -92,8 +92,8 @@ class Packed(gym.Space):
             self.fields[MASK] = _field((MASK,), spaces.MultiBinary(mask_size), 1, VECTOR)
         self._ranges = {name: choices_of(each.space) for name, each in self._stored.items() if each.kind == "choice"}
         layout: list[Any] = [(name, each.dtype, each.space.shape) for name, each in self._stored.items()]
-        self._record = np.dtype(layout + [(MASK, bool, (mask_size,))] * bool(mask_size))
-        self.frame_bytes = self._record.itemsize
+        self.record = np.dtype(layout + [(MASK, bool, (mask_size,))] * bool(mask_size))
+        self.frame_bytes = self.record.itemsize
         super().__init__((frames * self.frame_bytes,), np.uint8)
 
     @property
@@ -105,7 +105,7 @@ class Packed(gym.Space):
 
     def pack(self, obs: Any, mask: Any = True, batch: tuple[int, ...] = (), skip: Sequence[str] = ()) -> np.ndarray:
         """One frame, [*batch, bytes]. The entries named in `skip` are not looked for, and stay zero."""
-        records = np.zeros((*batch, 1), self._record)
+        records = np.zeros((*batch, 1), self.record)
         rows = records[..., 0]
         for name, field in self._stored.items():
             if name not in skip:
@@ -139,7 +139,7 @@ class Packed(gym.Space):
 
     def unpack(self, packed: np.ndarray) -> dict[str, np.ndarray]:
         """From [batch, bytes] to each entry by its name, [batch, *shape], and the newest mask, [batch, choices]."""
-        records = np.ascontiguousarray(packed).view(self._record)  # [batch, frames]
+        records = np.ascontiguousarray(packed).view(self.record)  # [batch, frames]
         found = {name: records[name].reshape(len(records), *each.shape).copy() for name, each in self._stored.items()}
         return found | {MASK: records[MASK][:, -1].copy()} if self.mask_size else found
 
