@@ -48,11 +48,36 @@ class Corridor(gym.Env):
         return np.ones(1, np.float32), -1.0, self.place == 3, False, {}
 
 
+class Gamble(gym.Env):
+    """Action 1 pays 1, but once in a thousand times -3,000. Action 0 pays nothing, and is the better one."""
+
+    observation_space = gym.spaces.Box(0, 1, (1,))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        return np.ones(1, np.float32), {}
+
+    def step(self, action: Any) -> Any:
+        pay = -3000.0 if self.np_random.random() < 0.001 else 1.0
+        return np.ones(1, np.float32), pay * int(action), True, False, {}
+
+
+class Tempted(CartPoleEnv):
+    """A step pays 1, and more the further the pole leans. Upright is safe, and earns the least."""
+
+    def step(self, action: Any) -> Any:
+        obs, reward, *rest = super().step(action)
+        return obs, reward + 200 * max(0.0, abs(float(obs[2])) - 0.15), *rest
+
+
 for name, task, limit in [
     ("Unpaid", Unpaid, 200),
     ("Endless", PendulumEnv, None),
     ("Blind", Blind, 500),
     ("WearingOut", WearingOut, 500),
     ("Corridor", Corridor, 100),
+    ("Gamble", Gamble, 1),
+    ("Tempted", Tempted, 500),
 ]:
     gym.register(f"{name}-v0", task, max_episode_steps=limit)  # type: ignore[arg-type]

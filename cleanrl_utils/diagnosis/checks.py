@@ -27,9 +27,12 @@ CHECKS: list[Check] = [
     run_failed,
     task.constant_return,
     *URGENT,
+    updates.few_samples_dominate,
+    returns.saturated_actions,
     updates.critic_explains_nothing,
     updates.entropy_collapsed,
     updates.entropy_never_fell,
+    returns.only_stays_alive,
     returns.return_fell,
     returns.still_rising,
     returns.evaluation_below_training,
@@ -38,7 +41,9 @@ CHECKS: list[Check] = [
 NO_SIGNAL = {"no_reward", "constant_return"}
 EXPLAINED_BY = {
     "steps_too_small": NO_SIGNAL,
-    "critic_explains_nothing": {*NO_SIGNAL, "unscaled_rewards", "steps_too_small"},
+    "few_samples_dominate": NO_SIGNAL,
+    "saturated_actions": NO_SIGNAL,
+    "critic_explains_nothing": {*NO_SIGNAL, "unscaled_rewards", "steps_too_small", "few_samples_dominate"},
     "entropy_never_fell": {*NO_SIGNAL, "steps_too_small"},
 }
 

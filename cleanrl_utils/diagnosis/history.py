@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 RETURN = "charts/episodic_return"
+LENGTH = "charts/episodic_length"
 
 
 class Finding(NamedTuple):

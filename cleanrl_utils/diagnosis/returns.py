@@ -4,14 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cleanrl_utils.diagnosis.history import RETURN, Finding, History, figure
+from cleanrl_utils.diagnosis.history import LENGTH, RETURN, Finding, History, figure
+from cleanrl_utils.store.events import FINAL_RETURNS
 
 PARTS = 10
 FEWEST_EPISODES = 8  # in a stretch
 FALL = 0.4  # of the rise to the peak
 LATE_RISE = 0.17  # of the whole rise
 EVALUATION_GAP = 0.5  # of what was learned
-FINAL_RETURNS = "eval/episodic_return"
+HIGHER_PAY = 1.5  # for a step, in short episodes against the last ones
+SATURATED = 0.6  # a mean right on a bound leaves half of the actions inside it
 
 
 class Stretch(NamedTuple):
@@ -69,6 +71,56 @@ def return_fell(run: History) -> Finding | None:
     return Finding("return_fell", evidence, advice)
 
 
+def only_stays_alive(run: History) -> Finding | None:
+    """Where staying alive is the whole task, no episode is paid more for a step than the longest ones are."""
+    returns, lengths = run.values(RETURN), run.values(LENGTH)
+    if len(returns) != len(lengths) or len(returns) < FEWEST_EPISODES or _pays_rarely(run):
+        return None
+    last_returns, last_lengths = returns[-FEWEST_EPISODES:], lengths[-FEWEST_EPISODES:]
+    pay = last_returns.sum() / last_lengths.sum()
+    short = lengths <= lengths.max() / 2
+    if pay <= 0 or np.median(last_lengths) < 0.9 * lengths.max() or short.sum() < 3 * FEWEST_EPISODES:
+        return None
+    if (possible := np.percentile(returns[short] / lengths[short], 90)) < HIGHER_PAY * pay:
+        return None
+    evidence = (
+        f"The policy only stays alive: its last episodes take {figure(np.median(last_lengths))} steps and earn "
+        f"{figure(pay)} a step, though a tenth of those that ended early earned {figure(possible)} or more."
+    )
+    advice = (
+        "Standing still may be the safest way to be paid: look with render. Lower the reward for staying alive "
+        "(healthy_reward in MuJoCo's --env-kwargs), or try another --seed."
+    )
+    return Finding("only_stays_alive", evidence, advice)
+
+
+def _pays_rarely(run: History) -> bool:
+    shares = run.values("charts/rewarded_steps")
+    return len(shares) > 0 and shares[-1] < 0.9
+
+
+def saturated_actions(run: History) -> Finding | None:
+    """Actions at their bounds are often the best there are, so they count only if the return has gone nowhere."""
+    shares, returns = run.values("charts/saturated_actions"), run.values(RETURN)
+    if not len(shares) or len(course := stretches(run)) < 3 or run.config.get("init_from"):
+        return None
+    first, last = _stretch(0, returns[:FEWEST_EPISODES]), course[-1]
+    share = np.median(shares[len(shares) // 2 :])
+    if share < SATURATED or _is_clearly_above(last, first, 0.1 * abs(first.mean)):
+        return None
+    evidence = (
+        f"The actions are saturated and the return is flat: {share:.0%} of them lie at their bounds, and it has gone "
+        f"from {figure(first.mean)} to {figure(last.mean)}. Beyond a bound all actions are alike, so none is preferred."
+    )
+    advice = run.advise(
+        ("bound_coef", f"Try --bound-coef {max(0.01, 10 * run.number('bound_coef')):g}, to keep the means inside."),
+        ("init_logstd", "If the noise is wider than the bounds, lower --init-logstd."),
+        otherwise="Lower the policy's noise.",
+    )
+    advice += " Give --rescale-actions." * run.is_off("rescale_actions") + " Give --norm-obs." * run.is_off("norm_obs")
+    return Finding("saturated_actions", evidence, advice)
+
+
 def still_rising(run: History) -> Finding | None:
     """From the eighth tenth to the last, a straight line makes 2/9 of its rise. One that levels off makes far less."""
     if not run.ended or run.summary.get("stop_reason") == "target_return" or len(course := stretches(run)) < 4:
@@ -110,7 +162,7 @@ def evaluation_below_training(run: History) -> Finding | None:
         f"The evaluation is far below training: {figure(evaluation.mean)} over {len(returns)} episodes, against "
         f"{figure(training.mean)} in the last training episodes."
     )
-    lengths = run.values("charts/episodic_length")[-100:]
+    lengths = run.values(LENGTH)[-100:]
     if len(lengths) and 0 < run.number("eval_max_steps") < lengths.mean():
         advice = f"Evaluation episodes are cut short. Try --eval-max-steps {lengths.max():.0f}."
     else:

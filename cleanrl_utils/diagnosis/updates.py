@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cleanrl_utils.diagnosis.history import RETURN, Finding, History, Series, figure, running_median
+from cleanrl_utils.diagnosis.history import LENGTH, RETURN, Finding, History, Series, figure, running_median
 from cleanrl_utils.diagnosis.returns import had_learned_by
 
 LARGE_KL = 0.15
@@ -15,6 +15,7 @@ LOW_EXPLAINED_VARIANCE = 0.2
 UNTRAINED_EXPLAINED_VARIANCE = 0.9
 COLLAPSED = 0.05  # of the first entropy, or of the action's half range
 UNFALLEN = 0.95
+HEAVY_SAMPLE = 0.1  # of the squared advantages; GAE shares one reward among the steps before it
 
 
 def _scaled_rate(run: History, factor: float, low: float, high: float) -> str:
@@ -87,9 +88,34 @@ def steps_too_small(run: History) -> Finding | None:
     return Finding("steps_too_small", evidence, advice)
 
 
+def few_samples_dominate(run: History) -> Finding | None:
+    """On a solved task one slip outweighs all else too. So it takes huge rewards, or that it was so from the start."""
+    steps, shares = run.series("charts/top_advantage_share")
+    sizes = run.series("charts/reward_rms")
+    if len(shares) < FEWEST_UPDATES or not len(sizes.values):
+        return None
+    size = np.interp(steps, *sizes)
+    is_heavy = shares > HEAVY_SAMPLE
+    usual = np.median(size[~is_heavy]) if not is_heavy.all() else 0.0
+    has_outliers = usual > 0 and (is_heavy & (size > 3 * usual)).sum() >= 3
+    from_the_start = np.median(shares[:FEWEST_UPDATES]) > 0.5 and not run.config.get("init_from")
+    if not has_outliers and not from_the_start:
+        return None
+    evidence = (
+        f"A few samples outweigh all others: in {is_heavy.sum()} of {len(shares)} updates, one held over "
+        f"{HEAVY_SAMPLE:.0%} of the squared advantages, and at most {shares.max():.0%}. An update takes a step of "
+        "limited length, so a rare and large reward counts for less than it should."
+    )
+    advice = (
+        "If such rewards are a fault of the task, mend it. If they are real, raise --num-envs or --num-steps until "
+        "each update sees several, and check the policy with evaluate --episodes 10000."
+    )
+    return Finding("few_samples_dominate", evidence, advice)
+
+
 def _has_single_steps(run: History) -> bool:
     """In a bandit the critic has little to explain, and certainty is the aim."""
-    lengths = run.values("charts/episodic_length")
+    lengths = run.values(LENGTH)
     return len(lengths) > 0 and lengths.max() <= 1
 
 

@@ -32,7 +32,19 @@ SOUND = {
     "charts/simulator_share": lambda t: 0.25,
 }
 REPLAY = {"replayed_states": 1.0}
+LENGTH, SATURATED, TOP = "charts/episodic_length", "charts/saturated_actions", "charts/top_advantage_share"
+SURVIVES = {LENGTH: lambda t: min(1000, 4000 * t), EVALUATION: lambda t: 1000}
+
+
+def rarely(then, otherwise):
+    return lambda t: otherwise if round(t * UPDATES) % 5 else then
+
+
 FAULTS = [
+    ("only_stays_alive", "healthy_reward", SURVIVES | {RETURN: lambda t: min(1000, 7000 * t)}, {}),
+    ("saturated_actions", "--bound-coef 0.01", {SATURATED: lambda t: 0.9, RETURN: lambda t: 100}, {"bound_coef": 0}),
+    ("few_samples_dominate", "--num-envs", {TOP: rarely(0.2, 0.01), "charts/reward_rms": rarely(90, 1)}, {}),
+    ("few_samples_dominate", "--num-envs", {TOP: lambda t: 0.9}, {}),
     ("steps_too_large", "--learning-rate 0.0003", {KL: lambda t: 1.5}, REPLAY),
     ("no_reward", "--final-entropy 0", {"charts/rewarded_steps": lambda t: 0}, REPLAY),
     ("evaluation_below_training", "lower --final-entropy", {EVALUATION: lambda t: 20}, REPLAY),
@@ -64,6 +76,10 @@ FAULTS = [
 ]
 LOOKALIKES = {
     "sound": ({}, {}),
+    "staying alive is the task": (SURVIVES | {RETURN: lambda t: min(1000, 4000 * t)}, {}),
+    "the best actions are at the bounds": ({SATURATED: lambda t: 0.95}, {}),
+    "a rare slip on a solved task": ({TOP: lambda t: 0.9 if t > 0.5 else 0.01}, {}),
+    "one huge reward": ({TOP: lambda t: t == 0.5, "charts/reward_rms": lambda t: 1 + 90 * (t == 0.5)}, {}),
     "one odd update": ({KL: lambda t: 3 if t == 0.5 else 0.01}, {}),
     "RPO's noise": ({KL: lambda t: 2}, {"rpo_alpha": 0.5}),
     "many actions": ({KL: lambda t: 0.3}, {"kl_limit": 0.3}),
@@ -92,7 +108,7 @@ def write_run(tags, changes, seed=0):
     (folder / "summary.json").write_text(json.dumps(summary))
     writer = EventWriter(folder, 0)
     for tag, value in tags.items():
-        count = {RETURN: 400, EVALUATION: 10}.get(tag, UPDATES)
+        count = {RETURN: 400, LENGTH: 400, EVALUATION: 10}.get(tag, UPDATES)
         for index in range(1, count + 1 if value else 0):
             noise = rng.normal(0, changes.get("noise", 5)) if tag in (RETURN, EVALUATION) else 0
             step = index if tag == EVALUATION else index * UPDATES * BATCH // count
