@@ -51,7 +51,7 @@ def read_references(path: str) -> list[Reference]:
                 f"thousands. Write {whole} if it does, and {text}0 if it does not."
             )
         try:
-            if math.isfinite(value := float(text)):
+            if math.isfinite(value := float(text.replace("\N{MINUS SIGN}", "-"))):  # as copied from a paper
                 return value
         except ValueError:
             pass

@@ -157,8 +157,8 @@ def test_the_statistics_of_many_seeds_take_little_memory():
 def test_a_point_that_may_separate_thousands_is_refused():
     Path("german.csv").write_text("env_id;score;steps\nHalfCheetah-v4;2.242;500.000\n")
     assert "steps is 500.000, which is ambiguous" in refusal(read_references, "german.csv")
-    Path("plain.csv").write_text("env_id,score,steps\nHalfCheetah-v4,2.242,5e5\n")
-    assert read_references("plain.csv")[0][2:] == (2.242, None, 500_000)
+    Path("plain.csv").write_text("env_id,score,steps\nHalfCheetah-v4,\N{MINUS SIGN}2.242,5e5\n", "utf-8")
+    assert read_references("plain.csv")[0][2:] == (-2.242, None, 500_000)
 
 
 def test_the_summaries_and_the_profile_match_their_definitions():

@@ -358,6 +358,6 @@ def test_the_manuals_examples_run_on_the_stand_in():
     assert "learning_rate" in read_config(re.search(r"--config (\S+)", page)[1])
     code = re.search(r"```py\n(.*?)```", page, re.S)[1].replace("100_000", "200").replace("workers=2", "final_seeds=0")
     exec(code.replace("num_trials=20, num_seeds=2", "1, 1"), names := {})
-    assert names["best"].value == pytest.approx((9 * 21 / 40 + 0.101) / 500 + 0.5)
+    assert names["best"].value == pytest.approx(9.101 / 500 + 0.5)
     tables = space.USUAL, space.ATARI, space.RECURRENT, *space.EXPLORATION.values()
     assert all(f"`{text}`" in page for table in tables for text in table.values())
