@@ -74,6 +74,14 @@ def synced(num_envs, mode="NextStep"):
     return gym.vector.SyncVectorEnv([lambda n=n: Clock(n) for n in range(num_envs)], autoreset_mode=mode)
 
 
+def wrapped(num_envs, wrapper):
+    return getattr(gym.wrappers.vector, wrapper)(synced(num_envs))
+
+
+def in_processes(num_envs):
+    return gym.vector.AsyncVectorEnv([lambda n=n: Clock(n) for n in range(num_envs)], shared_memory=False)
+
+
 class Clocks(gym.vector.VectorEnv):
     """`Clock` as one batch of tensors or arrays, always in the same buffer."""
 

@@ -140,7 +140,9 @@ def test_playground_resets_alone_and_joins_dict_observations(mode, monkeypatch, 
         action_size, dt, mj_model = 1, 0.1, mujoco.MjModel.from_xml_string("<mujoco/>")
 
         def reset(self, key):
-            return State(None, {"b": jax.random.uniform(key, (1, 1)), "a": jnp.zeros(1)}, 0.0, 0.0, {}, {})
+            return State(
+                None, {"b": jax.random.uniform(key, (1, 1)), "a": jnp.zeros(1)}, 0.0, 0.0, {"reward/alive": 2.0}, {}
+            )
 
         def step(self, state, action):
             position = state.obs["a"] + action
@@ -162,7 +164,16 @@ def test_playground_resets_alone_and_joins_dict_observations(mode, monkeypatch, 
     assert steps.obs[:, 0, 0].tolist() == [-0.25, -0.5, 0, -0.25] and steps.final_obs[2, 0, 0] == -0.5
     assert steps.terminated[:, 0].tolist() == [False, False, True, False]
     assert [(episode.total_reward, episode.length) for episode in episodes] == [(2, 3)]
+    monkeypatch.setattr(playground_envs.torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(playground_envs.torch.version, "cuda", "13.0")
+    args = tiny_args(**ADAPTERS[f"playground {mode}"])
+    with playground_envs.make_batch(args) as envs:
+        envs.keep_info("reward", "reward/alive")
+        envs.reset([1, 2])
+        envs.step(np.zeros((2, 1)))
+        assert envs.info["reward.alive"].tolist() == envs.info["reward/alive"].tolist() == [2, 2]
     output = capsys.readouterr()
+    assert '"jax[cuda13]"' in output.out
     assert output.err.count("diverged") == 1 and "physics runs on the CPU" in output.out
 
 

@@ -13,7 +13,8 @@ MODES = ["NextStep", "SameStep", "Disabled"]
 SIMULATORS = [("own_envs:synced", {"mode": mode}) for mode in MODES]
 SIMULATORS += [("own_envs:Clocks", {"mode": mode, "tensors": tensors}) for mode in MODES for tensors in (False, True)]
 SIMULATORS += [("own_envs:Clocks", {"mode": mode, "masks": False}) for mode in MODES[:2]]
-SIMULATORS += [("own_envs:Clocks-v0", {})]
+SIMULATORS += [("own_envs:wrapped", {"wrapper": name}) for name in ("DictInfoToList", "RecordEpisodeStatistics")]
+SIMULATORS += [("own_envs:Clocks-v0", {}), ("own_envs:in_processes", {})]
 
 
 @pytest.mark.parametrize(("env_id", "kwargs"), SIMULATORS, ids=str)
@@ -48,6 +49,31 @@ def test_episodes_are_staggered_only_where_one_can_be_reset_alone(masks, capsys)
     tiny_run(env_id="own_envs:Clocks", env_kwargs={"masks": masks})
     said = capsys.readouterr().out
     assert ("--stagger-episodes" in said) == masks and ("cannot reset one environment alone" in said) != masks
+
+
+def test_only_a_batch_that_is_known_to_obey_it_gets_a_reset_mask():
+    def resets_alone(env_id, **kwargs):
+        with make_batch(continuous.make_env, tiny_args(env_id=f"own_envs:{env_id}", env_kwargs=kwargs)) as envs:
+            return envs.resets_alone
+
+    assert resets_alone("synced") and resets_alone("wrapped", wrapper="ClipAction")
+    assert not resets_alone("wrapped", wrapper="RecordEpisodeStatistics")
+    message = refusal(
+        tiny_run, env_id="own_envs:wrapped", env_kwargs={"wrapper": "RecordEpisodeStatistics"}, max_episode_steps=2
+    )
+    assert 'metadata["reset_mask"]' in message
+
+
+def test_workers_without_shared_memory_take_no_false_first_step():
+    folder = tiny_run(env_id="own_envs:in_processes", num_envs=1, total_timesteps=16, eval_episodes=3)
+    assert {value for _, value in scalars(folder, "charts/episodic_length")} == {3}
+    assert summary_of(folder)["eval_return"] == 3
+
+
+def test_a_batch_that_goes_past_its_declared_limit_and_cannot_be_cut_fails(monkeypatch):
+    monkeypatch.setattr(own_envs.Clocks, "max_episode_steps", 4)
+    with pytest.raises(RunError, match="declares a limit of 4 steps"):
+        tiny_run(env_id="own_envs:Clocks", env_kwargs={"masks": False})
 
 
 def test_a_time_limit_can_be_added():

@@ -4,6 +4,8 @@ import json
 import shlex
 import shutil
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import gymnasium as gym
@@ -33,6 +35,7 @@ from stand_ins import Hub, serving
 
 from cleanrl_utils import evaluate, export, render
 from cleanrl_utils.config.flags import parse_flags
+from cleanrl_utils.policy import hub
 from cleanrl_utils.policy.evaluation import episode_seeds
 from cleanrl_utils.spaces.encoded import describe_space
 
@@ -58,6 +61,20 @@ def test_a_checkpoint_from_a_gpu_opens_without_one(monkeypatch):
         torch.save(checkpoint, "gpu.pt")
     assert call(evaluate, "gpu.pt --episodes 1").mean == summary_of(folder)["eval_return"]
     assert call(evaluate, "gpu.pt --episodes 1 --no-stored-kwargs").mean != summary_of(folder)["eval_return"]
+
+
+def test_the_commands_say_when_best_pt_scored_more_than_the_last_checkpoint(capsys):
+    folder = tiny_run(eval_interval=32)
+    best, last = checkpoint_of(folder, "best.pt"), checkpoint_of(folder)
+    torch.save(best | {"global_step": 32, "metrics": {"eval_return": -138.0}}, folder / "best.pt")
+    for score, step, is_said in [(-935.0, 96, True), (-100.0, 96, False), (-100.0, 64, True)]:
+        torch.save(last | {"metrics": {"eval_return": score, "eval_step": step}}, folder / "checkpoint.pt")
+        call(evaluate, f"{folder} --episodes 1")
+        said = capsys.readouterr().err
+        assert ("-138" in said and str(folder / "best.pt") in said) == is_said
+        assert ("-935" in said, "was not evaluated" in said) == (score == -935, step == 64)
+    call(evaluate, f"{folder}/best.pt --episodes 1")
+    assert not capsys.readouterr().err
 
 
 def test_seeds_sampling_and_the_step_cap():
@@ -194,6 +211,26 @@ def test_onnx_standardises_a_large_and_almost_constant_input_without_float64():
     deployed = export.DeployedFlat(policy, stored, named=False)
     assert deployed(inputs["obs"])[0][0].item() == pytest.approx(-0.2)
     assert export.largest_error(export.to_onnx(deployed, inputs), deployed, inputs) < 1e-6
+
+
+@pytest.mark.parametrize("status", [401, 503])
+def test_a_token_that_the_hub_refuses_stops_a_run_and_a_hub_that_is_down_does_not(status, monkeypatch, capsys):
+    library = pytest.importorskip("huggingface_hub", reason="needs the hub extra")
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(status)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.handle_request).start()
+        api = library.HfApi(f"http://127.0.0.1:{server.server_port}", token="hf_stand_in")
+        monkeypatch.setenv("HF_TOKEN", "hf_stand_in")
+        monkeypatch.setattr(library, "HfApi", lambda: api)
+        if status == 401:
+            assert "refuses your token" in refusal(tiny_run, upload_model=True) and not Path("runs").exists()
+        else:
+            hub.check_login()
+            assert "could not be checked" in capsys.readouterr().err
 
 
 def test_upload_publishes_the_checkpoint_and_a_card(tmp_path):
