@@ -30,8 +30,8 @@ from cleanrl_utils.hardware.devices import choose_device, has_fast_bfloat16, pla
 from cleanrl_utils.hardware.torch_settings import configure_torch, torch_as_found
 from cleanrl_utils.policy.acting import ActorInputs, TrainedPolicy
 from cleanrl_utils.policy.structured import StructuredPolicy
-from cleanrl_utils.run import Run, Summary
 from cleanrl_utils.run.joining import joined
+from cleanrl_utils.run.lifecycle import Run, Summary
 from cleanrl_utils.run.stopping import Callback
 from cleanrl_utils.spaces.actions import action_entries, choices_of, join
 from cleanrl_utils.spaces.nesting import is_named

@@ -1,6 +1,7 @@
 """A run's state: a copy of it after each good update, and the checkpoints that are written from it or read into it."""
 
 import dataclasses
+import errno
 import shutil
 import threading
 import time
@@ -11,14 +12,13 @@ from typing import Any
 
 import torch
 
-from cleanrl_utils.base.errors import UsageError, first_line
+from cleanrl_utils.base import sources
+from cleanrl_utils.base.errors import UsageError, first_line, warn
 from cleanrl_utils.base.files import replacing
-from cleanrl_utils.base.jobs import job_id
 from cleanrl_utils.base.seeding import random_states, set_random_states
 from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.config.values import as_stored
 from cleanrl_utils.envs.vector import Envs
-from cleanrl_utils.run import stopping
 from cleanrl_utils.run.scores import Scores
 from cleanrl_utils.spaces.encoded import describe_space, misfit
 from cleanrl_utils.store import checkpoint as checkpoints
@@ -29,6 +29,7 @@ from cleanrl_utils.store.rows import StoredRows
 
 CARRIED_OVER = ("agent", "normalizer", "scaler")  # --init-from loads the parts of the state whose names end so
 DOES_NOT_FIT = (KeyError, ValueError, TypeError, RuntimeError)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def stored_config(args: ScriptArgs) -> dict[str, Any]:
@@ -49,15 +50,21 @@ def _align_moments(optimizer: torch.optim.Optimizer) -> None:
 class Checkpointer:
     def __init__(self, args: ScriptArgs, script: Path, envs: Envs, state: Mapping[str, Any], scores: Scores) -> None:
         self._envs, self._state, self._scores = envs, state, scores
-        self._args = args
         self._tables = {name: part for name, part in state.items() if isinstance(part, StoredRows)}  # in folder / name
+        self._final_step = args.num_iterations * args.batch_size
         self.config = stored_config(args)
+        self.code = sources.script_files(script, type(args))
+        self._digests = {
+            "code_sha256": sources.digest(self.code),
+            "env_sha256": sources.digest(sources.env_files(args.env_id, args.wrappers)),
+        }
         self.identity: dict[str, Any] = {
             "script": script.stem,
             "script_is_builtin": run_folder.is_builtin(script),
             "script_sha256": run_folder.source_hash(script),
+            **self._digests,
             "run_id": uuid.uuid4().hex[:12],
-            "job_id": job_id(),
+            "job_id": run_folder.own_job(),
             "git_commit": run_folder.git_commit(script),
             "versions": run_folder.package_versions(),
         }
@@ -103,7 +110,7 @@ class Checkpointer:
                     _align_moments(part)
             set_random_states(checkpoint["random_states"])
             self._scores.restore(checkpoint)
-            self.identity["job_id"] = job_id() or checkpoint["job_id"]
+            self.identity["job_id"] = run_folder.own_job() or checkpoint["job_id"]
             if event_files(folder) and checkpoint["run_name"] == folder.resolve().name:  # a copy is a run of its own
                 self.identity["run_id"] = checkpoint["run_id"]
         except DOES_NOT_FIT as error:
@@ -112,15 +119,18 @@ class Checkpointer:
                 "Resume it with the code that wrote it; the folder has a copy."
             ) from None
         self.config |= {name: value for name, value in checkpoint["config"].items() if name not in self.config}
+        self.identity |= {key: checkpoint[key] for key in self._digests}
         self.saved_step = checkpoint["global_step"]
-        if self._will_train(checkpoint):
-            for name, table in self._tables.items():
-                table.read(folder / name)
         return checkpoint
 
-    def _will_train(self, checkpoint: Checkpoint) -> bool:
-        has_stopped = checkpoint["metrics"].get("finished") and stopping.rule_that_holds(self._args, self._scores)
-        return not has_stopped and checkpoint["global_step"] < self._args.num_iterations * self._args.batch_size
+    def go_on_from(self, checkpoint: Checkpoint, folder: Path) -> None:
+        """After `restore`, for a run that is not finished."""
+        if checkpoint["global_step"] < self._final_step:
+            for name, table in self._tables.items():
+                table.read(folder / name)
+        if checkpoint["env_sha256"] and self._digests["env_sha256"] != checkpoint["env_sha256"].split("+")[-1]:
+            warn("The code of the environment or its wrappers has changed since this run was saved.")
+        self.identity |= {key: sources.joined(checkpoint[key], now) for key, now in self._digests.items()}
 
     def keep_finished(self, folder: Path) -> Path:
         """Have a finished run's checkpoint copied before it is written over."""
@@ -143,6 +153,21 @@ class Checkpointer:
             self.snapshot: Checkpoint = snapshot
 
     def save(self, folder: Path) -> None:
+        """The weights come first: where they and a replay buffer do not both fit, the buffer gives up its room."""
+        try:
+            self._write(folder)
+        except OSError as error:
+            if error.errno not in NO_ROOM or not any(table.on_disk for table in self._tables.values()):
+                raise
+            for name, table in self._tables.items():
+                table.leave_disk(folder / name)
+            warn(
+                f"The replay buffer is not saved ({error.strerror}), so a resume will start with an empty one. "
+                "Checkpoints go on without it."
+            )
+            self._write(folder)
+
+    def _write(self, folder: Path) -> None:
         snapshot = self.snapshot
         if self._finished:
             with replacing(self._finished) as temporary:

@@ -14,7 +14,9 @@ from cleanrl_utils.config.descriptions import as_typed, grouped
 from cleanrl_utils.config.flags import flag
 from cleanrl_utils.config.rules import ADDITION, VARIANT
 from cleanrl_utils.config.run_args import ScriptArgs
+from cleanrl_utils.policy.best import note_on_best
 from cleanrl_utils.policy.evaluation import Evaluation
+from cleanrl_utils.run.scores import Scores
 from cleanrl_utils.store.run_folder import command_for, is_builtin
 
 ENDINGS = {"target_return": "The return reached --target-return", "max_seconds": "--max-seconds has passed"}
@@ -36,15 +38,20 @@ def _as_flag(name: str, value: Any) -> str:
 
 
 def say_additions(args: ScriptArgs, applies: Mapping[str, object]) -> None:
-    """An addition is off at False, 0, inf or None, and a variant at its script's default."""
-    groups, cls = grouped(type(args)), type(args)
+    """An addition is off at False, 0, inf or None."""
     values = {name: value for name, value in vars(args).items() if applies.get(name, True)}
-    additions = [each.name for each in groups.get(ADDITION, []) if values.get(each.name) not in (None, 0, math.inf)]
+    names = [each.name for each in grouped(type(args)).get(ADDITION, [])]
+    additions = [name for name in names if values.get(name) not in (None, 0, math.inf)]
     say("Additions to the paper: " + (", ".join(_as_flag(name, values[name]) for name in additions) or "none"))
-    first_defaults = {name: value for parent in cls.__mro__ for name, value in vars(parent).items()}
-    variants = [each.name for each in groups.get(VARIANT, []) if each.name in values]
-    if variants := [name for name in variants if values[name] != first_defaults.get(name)]:
+    if variants := [name for name in variants_on(args) if name in values]:
         say("Variants: " + ", ".join(_as_flag(name, values[name]) for name in variants))
+
+
+def variants_on(args: ScriptArgs) -> list[str]:
+    """Those that differ from their first default, which a subclass such as RPO's may have changed."""
+    defaults = {name: value for parent in type(args).__mro__ for name, value in vars(parent).items()}
+    names = [each.name for each in grouped(type(args)).get(VARIANT, [])]
+    return [name for name in names if getattr(args, name) != defaults.get(name)]
 
 
 def say_new_total(step: int, old_total: int, new_total: int) -> None:
@@ -78,21 +85,25 @@ def resume_command(args: ScriptArgs, script: Path, folder: Path) -> str:
 
 
 def say_end(
-    args: ScriptArgs, script: Path, summary: Mapping[str, Any], episodes: int, result: Evaluation | None
+    args: ScriptArgs, script: Path, summary: Mapping[str, Any], scores: Scores, result: Evaluation | None
 ) -> None:
     if ending := ENDINGS.get(summary["stop_reason"]):
         say(f"{ending}.")
     say(
         f"Finished {summary['global_step']:,} steps in {clock(summary['wall_seconds'])}, {summary['sps']:,.0f} steps/s."
     )
-    if episodes:
+    if episodes := len(scores.returns):
         success = "" if summary["success_rate"] is None else f", success {summary['success_rate']:.0%}"
         say(f"Training return: {figure(summary['train_return'])} over the last {episodes} episodes{success}")
+    elif scores.metrics["episodes"]:
+        say("No training return: only the short episodes have ended, and the long ones are still under way.")
     else:
         say("No training episode ended. If the task has no time limit, give it one with --max-episode-steps.")
     if result:
         say(f"Evaluation return: {result}")
     folder = Path(summary["run_dir"])
+    if summary["best_eval_return"] != summary["eval_return"] and (note := note_on_best(folder)):
+        say(note)
     say(f"Next:\n  tensorboard --logdir {shlex.quote(str(folder.parent))}")
     if args.env_id.startswith("__main__:"):
         say(f"  load_policy({str(folder)!r}).act(obs)")

@@ -1,9 +1,8 @@
 """Join the other processes that torchrun has started, and settle the flags that each of them trains with."""
 
 import copy
-import dataclasses
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ import torch
 from cleanrl_utils.base.errors import UsageError
 from cleanrl_utils.base.jobs import Place
 from cleanrl_utils.base.progress import say, silenced
+from cleanrl_utils.base.signals import StopSignals
 from cleanrl_utils.config.checks import check_args
 from cleanrl_utils.config.flags import convert, flag
 from cleanrl_utils.config.rules import FREE, HARDWARE, flags_with
@@ -19,7 +19,7 @@ from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.config.values import as_stored
 from cleanrl_utils.hardware import ranks
 from cleanrl_utils.hardware.channel import Channel
-from cleanrl_utils.store.resolve import given_flags, resolve_args
+from cleanrl_utils.store.resolve import flag_values, given_flags, resolve_args
 from cleanrl_utils.store.run_folder import source_hash
 
 A = TypeVar("A", bound=ScriptArgs)
@@ -28,19 +28,12 @@ A = TypeVar("A", bound=ScriptArgs)
 @contextmanager
 def joined(args: A, script: Path, place: Place) -> Iterator[A]:
     """Yield the checked flags, with this process's share of --num-envs and --total-timesteps."""
-    with closing(Channel(place)) as channel, channel.signals, ExitStack() as stack:
-        try:
-            if place.rank:
-                stack.enter_context(silenced())
-            args = _agreed(args, script, channel)
-            _check_shares(args, place.count)
-            stack.enter_context(ranks.taking(share := ranks.Share(channel, args.num_envs, args.total_timesteps)))
-            stack.enter_context(_own_gpu(args, place))
+    with closing(Channel(place)) as channel, StopSignals(), silenced() if place.rank else nullcontext():
+        args = _agreed(args, script, channel)
+        _check_shares(args, place.count)
+        share = ranks.Share(channel, args.num_envs, args.total_timesteps)
+        with ranks.taking(share), _own_gpu(args, place):
             yield _own_part(args, len(share.envs))
-        except BaseException as error:
-            if (cause := channel.leave(error)) is error:
-                raise
-            raise cause from None
 
 
 def whole(args: A) -> A:
@@ -70,17 +63,13 @@ def _agreed(args: A, script: Path, channel: Channel) -> A:
     _check_alike(channel.gather([source_hash(script), asked]), script, channel.place)
     if channel.place.rank == 0:
         settled = resolve_args(args, script, is_distributed=True)
-        channel.from_first([as_stored(_values(settled)), sorted(settled._given)])
+        channel.from_first([as_stored(flag_values(settled)), sorted(settled._given)])
         return settled
     own = {name: given[name] for name in given.keys() & flags_with(cls, HARDWARE)}
     values, passed = channel.from_first(None)
     check_args(settled := cls(**convert(cls, values | own)))
     settled._given = frozenset([*passed, *own])  # a --cuda that was typed means more than the default
     return settled
-
-
-def _values(args: ScriptArgs) -> dict[str, Any]:
-    return {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.init}
 
 
 def _check_alike(requests: list[tuple[str, Mapping[str, Any]]], script: Path, place: Place) -> None:

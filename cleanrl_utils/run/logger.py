@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from cleanrl_utils.base.errors import RunError, UsageError, first_line, warn
 from cleanrl_utils.config.run_args import ScriptArgs
+from cleanrl_utils.envs.vector import Episode
 from cleanrl_utils.store.events import FINAL_RETURNS, EventWriter
 
 if TYPE_CHECKING:
@@ -63,6 +64,13 @@ class Logger:
             self._events.scalar(tag, value, step)
         if self._wandb:
             self._wandb.log({**values, "global_step": step})
+
+    def episodes(self, episodes: list[Episode], since_step: int, with_success: bool) -> None:
+        for episode in episodes:
+            values = {"charts/episodic_return": episode.total_reward, "charts/episodic_length": episode.length}
+            if with_success:
+                values["charts/success_rate"] = episode.success or 0.0
+            self.scalars(values, since_step + episode.step)
 
     def final_returns(self, returns: list[float], step: int) -> None:
         for index, value in enumerate(returns):

@@ -30,7 +30,7 @@ def rule_that_holds(args: ScriptArgs, scores: Scores) -> str | None:
 def for_callback(step: int, scores: Scores, values: dict[str, float]) -> dict[str, Any]:
     train_return = scores.metrics["train_return"]
     metrics = {"global_step": step, "train_return": np.nan if train_return is None else train_return}
-    if scores.reports_success:
+    if scores.metrics["success_rate"] is not None:
         metrics["success_rate"] = scores.metrics["success_rate"]
     return metrics | values
 

@@ -1,23 +1,30 @@
-"""What the processes of one run tell each other as it starts, after each update, and as it ends."""
+"""What the processes of one run tell each other as it starts, and after each update."""
 
-import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from cleanrl_utils.base.errors import RunError, UsageError, first_line, warn
+from cleanrl_utils.base.errors import RunError, UsageError, first_line
 from cleanrl_utils.base.moments import Moments, pooled
 from cleanrl_utils.envs.tally import Tally
 from cleanrl_utils.envs.vector import Envs, Episode
 from cleanrl_utils.hardware import ranks
 from cleanrl_utils.run import stopping
-from cleanrl_utils.spaces.encoded import describe_space
+from cleanrl_utils.run.scores import oldest_age
+from cleanrl_utils.spaces.encoded import build_space, describe_space, outline
 from cleanrl_utils.store.checkpoint import map_tensors
 
-POOLED = "normalizer"  # a part of the state whose name ends so learns in each process alone, and is pooled afterwards
+POOLED = "normalizer"  # a part or a submodule whose name ends so learns in each process alone, and is pooled afterwards
+
+
+class Report(NamedTuple):
+    """Of one iteration of the whole run."""
+
+    values: dict[str, float]
+    episodes: list[Episode]
+    oldest_age: int  # of the episodes under way
 
 
 class Alone:
@@ -32,28 +39,22 @@ class Alone:
         """Check that the processes can work together, and return what to say of them."""
         return ""
 
-    def start(self, news: Any = None) -> Any:
-        """Give every process the first one's state and `news`."""
-        return news
+    def share_state(self) -> None:
+        """Give every process the first one's."""
 
-    def pool(self, values: dict[str, float]) -> tuple[dict[str, float], list[Episode]]:
-        """After an update: the whole run's charts and episodes. The states are equal from here on."""
-        return self._tally.charts() | values, self._envs.take_episodes()
+    def from_first(self, value: Any = None) -> Any:
+        return value
 
-    def reason_to_stop(
-        self, callback: stopping.Callback | None, metrics: dict[str, Any] | None = None, rule: str | None = None
-    ) -> str | None:
-        """The first process gives the metrics and the rule that holds. The callback of any may end the run."""
-        assert metrics is not None
-        return "callback" if stopping.asks_to_stop(callback, metrics) else rule
+    def wait_for_first(self) -> None:
+        pass
 
-    def finish(self, summary: Any = None) -> Any:
-        """The others wait for the first process's summary."""
-        return summary
+    def pool(self, values: dict[str, float]) -> Report:
+        """After an update. The normalisers are equal from here on."""
+        return Report(self._tally.charts() | values, self._envs.take_episodes(), oldest_age(self._envs))
 
-    def leave(self, error: BaseException) -> BaseException:
-        """Tell the others, and return the error that is the cause."""
-        return error
+    def asks_to_stop(self, callback: stopping.Callback | None, metrics: dict[str, Any]) -> bool:
+        """Whether the callback of any process does."""
+        return stopping.asks_to_stop(callback, metrics)
 
 
 class Team(Alone):
@@ -61,58 +62,53 @@ class Team(Alone):
         super().__init__(envs, state, tally)
         self._share, self._channel, self._place = share, share.channel, share.channel.place
         self.size = self._place.count
-        self._has_warned = False
+        self._sizes = [len(share.envs_of(rank)) for rank in range(self.size)]
+        parts = dict(state)
+        for name, part in state.items():
+            if isinstance(part, torch.nn.Module):
+                parts |= dict(part.named_modules(prefix=name))
+        self._normalizers = {name: part for name, part in parts.items() if name.endswith(POOLED)}
 
     def meet(self) -> str:
-        spaces = [describe_space(space) for space in (self._envs.observation_space, self._envs.action_space)]
-        checksums = self._channel.gather(_checksum(spaces))
-        if odd := [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]:
+        own = [outline(self._envs.observation_space), describe_space(self._envs.action_space)]
+        spaces = [(observations, build_space(actions)) for observations, actions in self._channel.gather(own)]
+        if odd := [rank for rank, each in enumerate(spaces) if each != spaces[0]]:
             raise UsageError(
                 f"the environment has other spaces in {self._place.name_of(odd[0])} than in the first. "
                 "Give every machine the same version of it."
             )
         carrier = self._channel.use_device(next(self._state["agent"].parameters()).device)
-        sizes = sorted({len(self._share.envs_of(rank)) for rank in range(self.size)})
-        return f"{self.size} processes with {' or '.join(map(str, sizes))} of the environments each, over {carrier}"
+        sizes = " or ".join(map(str, sorted(set(self._sizes))))
+        return f"{self.size} processes with {sizes} of the environments each, over {carrier}"
 
-    def start(self, news: Any = None) -> Any:
-        self._copy_first(list(self._state))
-        self._before = self._normalizers()
-        return self._channel.from_first(news)
-
-    def _copy_first(self, names: list[str]) -> None:
-        is_first = self._place.rank == 0
-        states = {name: self._state[name].state_dict() for name in names if is_first}
-        states = self._channel.from_first(map_tensors(states, torch.Tensor.cpu))
-        for name in [] if is_first else names:
+    def share_state(self) -> None:
+        states = self.from_first({name: part.state_dict() for name, part in self._state.items()})
+        for name, part in self._state.items() if self._place.rank else ():
             try:
-                self._state[name].load_state_dict(states[name])
+                part.load_state_dict(states[name])
             except (KeyError, ValueError, RuntimeError) as error:
                 raise RunError(f"its {name} is not built as the first process's is ({first_line(error)}).") from None
+        self._before = self._statistics()
 
-    def _normalizers(self) -> dict[str, Any]:
-        states = {name: part.state_dict() for name, part in self._state.items() if name.endswith(POOLED)}
-        return map_tensors(states, torch.clone)
+    def from_first(self, value: Any = None) -> Any:
+        return self._channel.from_first(value)
 
-    def pool(self, values: dict[str, float]) -> tuple[dict[str, float], list[Episode]]:
-        others = {name: part for name, part in self._state.items() if name not in self._before and name != "optimizer"}
-        reports = self._channel.gather(
-            {
-                "values": values,
-                "tally": self._tally.moments(),
-                "episodes": self._episodes_as_rows(),
-                "normalizers": self._normalizers(),
-                "checksums": {name: _checksum(part.state_dict()) for name, part in others.items()},
-            }
-        )
-        for name, before in self._before.items():
-            self._state[name].load_state_dict(_pooled(before, [report["normalizers"][name] for report in reports]))
-        self._keep_equal([report["checksums"] for report in reports])
-        self._before = self._normalizers()
-        charts = self._tally.charts([report["tally"] for report in reports])
-        rows = sorted(torch.cat([report["episodes"] for report in reports]).tolist())
+    def wait_for_first(self) -> None:
+        self._channel.wait_for_first()
+
+    def _statistics(self) -> dict[str, Any]:
+        states = {name: part.state_dict() for name, part in self._normalizers.items()}
+        return map_tensors(states, lambda tensor: tensor.to("cpu", copy=True))
+
+    def pool(self, values: dict[str, float]) -> Report:
+        own = [values, self._tally.moments(), self._episodes_as_rows(), oldest_age(self._envs), self._statistics()]
+        all_values, tallies, tables, ages, statistics = zip(*self._channel.gather(own))
+        for name, state in pooled_states(self._before, list(statistics)).items():
+            self._normalizers[name].load_state_dict(state)
+        self._before = self._statistics()
+        rows = sorted(torch.cat(tables).tolist())
         episodes = [Episode(int(at), total, int(size), None if np.isnan(won) else won) for at, total, size, won in rows]
-        return charts | self._means([report["values"] for report in reports]), episodes
+        return Report(self._tally.charts(tallies) | self._means(list(all_values)), episodes, max(ages))
 
     def _episodes_as_rows(self) -> torch.Tensor:
         """Each at the step that it would have in one process with all the environments."""
@@ -124,76 +120,35 @@ class Team(Alone):
         return torch.tensor(rows, dtype=torch.float64).view(-1, 4)
 
     def _means(self, reports: list[dict[str, float]]) -> dict[str, float]:
-        sizes = [len(self._share.envs_of(rank)) for rank in range(self.size)]
         means = {}
         for tag in dict.fromkeys(tag for report in reports for tag in report):
-            given = [(size, report[tag]) for size, report in zip(sizes, reports) if tag in report]
+            given = [(size, report[tag]) for size, report in zip(self._sizes, reports) if tag in report]
             means[tag] = sum(size * value for size, value in given) / sum(size for size, _ in given)
         return means
 
-    def _keep_equal(self, checksums: list[dict[str, int]]) -> None:
-        first = checksums[0]
-        if apart := [name for name, checksum in first.items() if any(other[name] != checksum for other in checksums)]:
-            self._copy_first(apart)
-            if self._place.rank == 0 and not self._has_warned:
-                self._has_warned = True
-                warn(
-                    f"After an update the processes differ in their {' and '.join(apart)}, so the first one's is "
-                    "copied to the others. Unlike hardware does that by its rounding. On like hardware, the script "
-                    "learns something from one process's data alone: pass that through ranks.join."
-                )
-
-    def reason_to_stop(
-        self, callback: stopping.Callback | None, metrics: dict[str, Any] | None = None, rule: str | None = None
-    ) -> str | None:
-        metrics, rule = self._channel.from_first([metrics, rule])
-        assert metrics is not None
+    def asks_to_stop(self, callback: stopping.Callback | None, metrics: dict[str, Any]) -> bool:
         answers = self._channel.exchange(bytes([stopping.asks_to_stop(callback, metrics)]))
-        return "callback" if any(answer[0] for answer in answers) else rule
-
-    def finish(self, summary: Any = None) -> Any:
-        if self._place.rank:
-            return self._channel.from_first(None)
-        with suppress(RunError):  # the run is finished and saved, whoever has left since
-            self._channel.from_first(summary)
-        return summary
-
-    def leave(self, error: BaseException) -> BaseException:
-        return self._channel.leave(error)
+        return any(answer[0] for answer in answers)
 
 
-def team_for(envs: Envs, state: Mapping[str, Any], tally: Tally) -> Alone:
-    return Alone(envs, state, tally) if ranks.share is None else Team(envs, state, tally, ranks.share)
+def pooled_states(before: Any, states: list[Any]) -> Any:
+    """Each process has added its own rows to the same running moments. Count the rows from before only once.
 
-
-def _pooled(before: Any, states: list[Any]) -> Any:
-    """Each process has added its own rows to the same running moments. Count the rows from before only once."""
+    Moments are a `count`, a `mean` and a `var`, under nested or dotted keys. All else is the first process's.
+    """
     if not isinstance(before, dict):
         return states[0]
-    merged = {key: _pooled(before[key], [state[key] for state in states]) for key in before}
-    if {"count", "mean", "var"} <= before.keys() and any(state["count"] != before["count"] for state in states):
-        parts = [_moments(state, 1) for state in states] + [_moments(before, 1 - len(states))]
-        count, mean, variance = pooled(parts)
-        merged |= {"count": count, "mean": torch.tensor(mean), "var": torch.tensor(variance)}
+    merged = {key: pooled_states(before[key], [state[key] for state in states]) for key in before}
+    for prefix in [key.removesuffix("count") for key in map(str, before) if key.endswith("count")]:
+        keys = [prefix + name for name in ("count", "mean", "var")]
+        if all(key in before for key in keys):
+            parts = [_moments(state, keys, 1) for state in states] + [_moments(before, keys, 1 - len(states))]
+            if np.all(sum(count for count, _, _ in parts)):
+                for key, value in zip(keys, pooled(parts)):
+                    merged[key] = torch.tensor(value) if torch.is_tensor(before[key]) else int(value)
     return merged
 
 
-def _moments(state: Mapping[str, Any], times: int) -> Moments:
-    return times * state["count"], state["mean"].numpy(force=True), state["var"].numpy(force=True)
-
-
-def _checksum(value: Any) -> int:
-    checksum = 0
-    for data in _leaves(value):
-        checksum = zlib.crc32(data, checksum)
-    return checksum
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        yield value.detach().flatten().contiguous().view(torch.uint8).numpy(force=True)
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
-    else:
-        yield repr(value).encode()
+def _moments(state: Mapping[str, Any], keys: list[str], times: int) -> Moments:
+    count, mean, variance = (torch.as_tensor(state[key]).numpy() for key in keys)
+    return times * count, mean, variance

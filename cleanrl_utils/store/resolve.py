@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cleanrl_utils.base.errors import UsageError, warn
-from cleanrl_utils.base.jobs import environment_tags, job_id, refuse_torchrun
+from cleanrl_utils.base.jobs import environment_tags, refuse_torchrun
 from cleanrl_utils.config.checks import check_args
 from cleanrl_utils.config.config_file import read_config
 from cleanrl_utils.config.descriptions import default_of
@@ -21,7 +21,7 @@ from cleanrl_utils.store.run_folder import folder_of_job
 A = TypeVar("A", bound=ScriptArgs)
 
 
-def _values(args: ScriptArgs) -> dict[str, Any]:
+def flag_values(args: ScriptArgs) -> dict[str, Any]:
     return {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.init}
 
 
@@ -36,7 +36,7 @@ def _build(cls: type[A], values: Mapping[str, Any]) -> A:
 def given_flags(args: ScriptArgs) -> dict[str, Any]:
     """The values that were passed or assigned, and any others that are not the default."""
     defaults = {field.name: default_of(field) for field in dataclasses.fields(args)}
-    return {name: value for name, value in _values(args).items() if name in args._given or value != defaults[name]}
+    return {name: value for name, value in flag_values(args).items() if name in args._given or value != defaults[name]}
 
 
 def _with_config(cls: type, given: dict[str, Any]) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def _with_config(cls: type, given: dict[str, Any]) -> dict[str, Any]:
         raise UsageError(f"{path}: {advice}")
     if {"config", "resume"} <= values.keys():  # a run wrote it, and what it left to a rule is decided again
         values = convert_stored(cls, values, path)
-        values |= dict.fromkeys(was_automatic(values) if "automatic" in values else ())
+        values |= dict.fromkeys(was_automatic(values))
     else:
         values = convert(cls, values, path)
     if values.get("config") is not None:
@@ -69,14 +69,14 @@ def resolve_args(args: A, script: str | Path, is_distributed: bool = False) -> A
     given = _with_config(cls, convert(cls, given_flags(args)))
     given["automatic"] = {}
     args = _build(cls, given)
-    if args.resume is None and (folder := folder_of_job(args, job_id())) and checkpoint_path(folder).exists():
+    if args.resume is None and (folder := folder_of_job(args)) and checkpoint_path(folder).exists():
         given["resume"] = str(folder)
     if given.get("resume") is not None:
         args = _resumed(cls, given, Path(script))
     elif source := args.init_from:
         args = _build(cls, given | _inherited(cls, given, source))
     # Run keeps those that the script then fills in.
-    args.automatic = args.automatic | {name: None for name, value in _values(args).items() if value is None}
+    args.automatic = args.automatic | {name: None for name, value in flag_values(args).items() if value is None}
     args._given |= given.keys()
     args.tags = tuple(dict.fromkeys([*args.tags, *environment_tags()]))
     check_args(args)
@@ -90,7 +90,7 @@ def _changes(names: Sequence[str], old: Mapping[str, Any], new: Mapping[str, Any
 def _inherited(cls: type[A], given: dict[str, Any], source: str) -> dict[str, Any]:
     """The flags without which another run's weights would mean something else."""
     checkpoint = load_checkpoint(source)
-    stored = _values(stored_args(cls, checkpoint))
+    stored = flag_values(stored_args(cls, checkpoint))
     names = sorted(flags_with(cls, INHERITED))
     if changed := [name for name in names if given.get(name) is not None and given[name] != stored[name]]:
         raise UsageError(
@@ -113,7 +113,7 @@ def _resumed(cls: type[A], given: dict[str, Any], script: Path) -> A:
         raise UsageError(f"{path} was written by {checkpoint['script']}.py. Resume it with that script.")
     if unknown := sorted(config.keys() - field_types(cls).keys()):
         warn(f"The run has flags that this Args lacks, so they have no effect now: {', '.join(map(flag, unknown))}.")
-    stored = _values(stored_args(cls, checkpoint))
+    stored = flag_values(stored_args(cls, checkpoint))
     free = flags_with(cls, FREE) | {"total_timesteps"}
     automatic = was_automatic(config) & stored.keys()
     settled = {name for name in stored if may_have_been_automatic(config, name)} - free

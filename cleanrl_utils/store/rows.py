@@ -111,6 +111,12 @@ class StoredRows:
             for path in set(folder.glob("*.f32")) - {file.path(folder) for file in self._files}:
                 path.unlink(missing_ok=True)
 
+    def leave_disk(self, folder: Path) -> None:
+        """Delete the files, and write no more. The rows stay in memory."""
+        self._files = []
+        self.delete_unlisted(folder)
+        self.on_disk = False
+
     def read(self, folder: Path) -> None:
         """Fetch the listed rows. If they are lost, only a table that is not to be kept on disk goes on."""
         is_listed = bool(self._files) or not self._count

@@ -3,6 +3,7 @@
 import errno
 import glob
 import hashlib
+import os
 import platform
 import subprocess
 import time
@@ -14,13 +15,16 @@ from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from cleanrl_utils.base.errors import UsageError, warn
 from cleanrl_utils.base.files import file_name, read_json
+from cleanrl_utils.base.jobs import job_id, tell_launcher
 from cleanrl_utils.base.markup import shell_line
+from cleanrl_utils.base.sources import SCRIPTS
 from cleanrl_utils.config.run_args import ScriptArgs
 
-SCRIPTS = Path(__file__).resolve().parents[2] / "cleanrl"
 PACKAGES = ["cleanrl-ppo", "torch", "numpy", "gymnasium", "mujoco", "dm_control", "ale-py", "envpool", "playground"]
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 LEASE_SECONDS = 30.0
+
+_opened: list[Path] = []  # by this process, which may train one run after another
 
 
 def _prefix(args: ScriptArgs) -> str:
@@ -40,13 +44,29 @@ def create_folder(args: ScriptArgs) -> Path:
         raise UsageError(f"cannot make a run folder in {root}: {error.strerror}. Choose another --runs-dir.") from None
 
 
-def folder_of_job(args: ScriptArgs, job: str | None) -> Path | None:
-    """The folder that an earlier attempt at the launcher's job left."""
-    if job is not None:
+def own_job() -> str | None:
+    """What every attempt at this run has in common, if the launcher or torchrun may start it again."""
+    if job_id() or os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") == "0":
+        return job_id()
+    # torchrun's run id may be "none" every time. Its logs lie in {launch}/attempt_{n}/{rank}, and a launch is unique.
+    launch = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent.parent.name
+    return f"torchrun-{launch or os.environ['TORCHELASTIC_RUN_ID']}-{len(_opened)}"
+
+
+def folder_of_job(args: ScriptArgs) -> Path | None:
+    """The folder that an earlier attempt at this run left."""
+    if job := own_job():
         for folder in sorted(Path(args.runs_dir).expanduser().glob(glob.escape(_prefix(args)) + "*"), reverse=True):
             if read_json(folder / "summary.json").get("job_id") == job:
                 return folder
     return None
+
+
+def open_folder(args: ScriptArgs) -> Path:
+    folder = Path(args.resume) if args.resume else folder_of_job(args) or create_folder(args)
+    _opened.append(folder)
+    tell_launcher(folder)
+    return folder
 
 
 def lock_folder(folder: Path) -> BaseFileLock:
@@ -54,7 +74,7 @@ def lock_folder(folder: Path) -> BaseFileLock:
     lock: BaseFileLock = FileLock(folder / ".lock", fallback_to_soft=False)
     try:
         try:
-            lock.acquire(timeout=0)
+            lock.acquire(timeout=1)  # a command that lists runs holds it for a moment
         except OSError as error:
             if error.errno not in NO_LOCKS:
                 raise

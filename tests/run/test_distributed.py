@@ -5,6 +5,7 @@ import os
 import runpy
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -30,12 +31,12 @@ from helpers import (
     summary_of,
     tiny_args,
     tiny_flags,
-    wait_for,
 )
 from many import Lottery, in_ranks, rank
 
 from cleanrl import ppo_replay, ppo_structured
 from cleanrl_utils.hardware import ranks
+from cleanrl_utils.run.team import pooled_states
 from cleanrl_utils.store.checkpoint import map_tensors
 
 SCRIPTS = {"continuous": continuous, "atari": ppo_atari, "structured": ppo_structured}
@@ -54,7 +55,6 @@ def train(name="continuous", callback=None, args=None, **flags):
 def assert_equal_states(endings):
     for ending in endings:
         np.testing.assert_equal(ending.result, endings[0].result)
-        assert "differ" not in ending.output  # or they were made equal afterwards
 
 
 # Learning
@@ -155,16 +155,16 @@ def test_the_novelty_bonus_goes_by_the_rewards_of_all():
     assert "charts/reward_density" not in events_of(only_run()).Tags()["scalars"]
 
 
-def train_with_an_unshared_statistic():
-    join = ranks.join
-    ranks.join = lambda values, axis=0: values if torch.is_tensor(values) else join(values, axis)
-    return train(**LOTTERY, **BONUS)
+@pytest.mark.parametrize("prefix", ["", "entries.speed."])
+@pytest.mark.parametrize("counted", [int, lambda count: torch.tensor(float(count), dtype=torch.float64)])
+def test_moments_are_pooled_under_any_keys_and_with_either_kind_of_count(prefix, counted):
+    def state(rows):
+        moments = {"count": counted(len(rows)), "mean": rows.mean(0), "var": rows.var(0, correction=0)}
+        return {"nested": {prefix + key: value for key, value in moments.items()}}
 
-
-def test_a_statistic_that_a_copy_does_not_share_is_named_and_made_equal():
-    first, second = in_ranks(2, train_with_an_unshared_statistic)
-    np.testing.assert_equal(first.result, second.result)
-    assert first.output.count("differ in their entropy_reward") == 1
+    old, *new = torch.randn(12, 3, dtype=torch.float64).split([5, 3, 4])
+    pooled = pooled_states(state(old), [state(torch.cat([old, rows])) for rows in new])
+    torch.testing.assert_close(pooled, state(torch.cat([old, *new])))
 
 
 # Starting, stopping and resuming
@@ -211,53 +211,64 @@ def test_a_run_resumes_with_any_number_of_processes():
 
 
 def train_until(victim, fate):
-    """In the third rollout. As under torchrun, a death may bring the others a SIGTERM before they notice it."""
+    """In the third rollout."""
     steps, step = itertools.count(1), Lottery.step
 
     def fateful_step(self, action):
-        if next(steps) == 40:
-            if rank() == victim:
-                Path("struck").write_text(str(os.getpid()))
-                os.kill(os.getpid(), {"stop": signal.SIGTERM, "raise": 0}.get(fate, signal.SIGKILL))
-                raise ZeroDivisionError("the simulator broke")
-            if fate == "kill, then torchrun":
-                wait_for(lambda: Path("struck").exists() and Path("struck").read_text())
-                wait_for(lambda: not Path("/proc", Path("struck").read_text()).exists())
-                os.kill(os.getpid(), signal.SIGTERM)
+        if next(steps) == 40 and rank() == victim:
+            os.kill(os.getpid(), {"stop": signal.SIGTERM, "raise": 0, "kill": signal.SIGKILL}[fate])
+            raise ZeroDivisionError("the simulator broke")
         return step(self, action)
 
     Lottery.step = fateful_step
-    train(env_id="Lottery-v0", num_envs=3, total_timesteps=4800, checkpoint_interval=48 if victim == 0 else 0)
+    train(env_id="Lottery-v0", num_envs=3, total_timesteps=4800, checkpoint_interval=48 if fate == "kill" else 0)
 
 
 @pytest.mark.parametrize(
-    ("victim", "fate", "statuses", "message", "status"),
-    [
-        (1, "kill", [1, -9, 1], "error: rank 1 of 3 has died", "failed"),
-        (2, "kill, then torchrun", [1, 1, -9], "error: rank 2 of 3 has died", "failed"),
-        (0, "kill", [-9, 1, 1], "error: rank 0 of 3 has died", "running"),
-        (1, "raise", [1, 1, 1], "error: rank 1 of 3 failed: the environment raised ZeroDivisionError", "failed"),
-        (2, "stop", [143] * 3, "", "interrupted"),
-    ],
+    ("victim", "fate", "statuses", "status"),
+    [(0, "kill", [-9, 1, 1], "running"), (1, "raise", [1, 1, 1], "failed"), (0, "stop", [143, 1, 1], "interrupted")],
 )
-def test_when_one_process_ends_the_others_say_why_and_the_checkpoint_is_whole(victim, fate, statuses, message, status):
+def test_when_one_process_ends_so_do_the_others_and_the_checkpoint_is_whole(victim, fate, statuses, status):
     endings = in_ranks(3, train_until, victim, fate, statuses=statuses)
-    for ending in endings[:victim] + endings[victim + 1 :]:
-        assert message in ending.output and "Traceback" not in ending.output
+    assert ("the simulator broke" in endings.pop(victim).output) == (fate == "raise")
+    assert all("lost contact" in ending.output and "Traceback" not in ending.output for ending in endings)
     assert summary_of(only_run())["status"] == status and checkpoint_of(only_run())["global_step"] == 96
-    assert victim == 0 or "torchrun --standalone --nproc-per-node 3 -m cleanrl.ppo_cont" in endings[0].output
+    assert "torchrun --standalone --nproc-per-node 3 -m cleanrl.ppo_cont" in summary_of(only_run())["resume_command"]
     assert resume(str(only_run()), 144)[0]["status"] == "finished"
 
 
+def attempt_under_torchrun(port, count, launch):
+    os.environ |= {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RUN_ID": "none"}
+    os.environ |= {"TORCHELASTIC_MAX_RESTARTS": "1", "TORCHELASTIC_RESTART_COUNT": str(count)}
+    os.environ["TORCHELASTIC_ERROR_FILE"] = f"logs/{launch}/attempt_{count}/{rank()}/error.json"
+
+    def kill_once(metrics):
+        if (rank(), count, metrics["global_step"]) == (1, 0, 64):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    train(callback=kill_once)
+
+
+def test_a_restart_resumes_the_run_of_its_own_launch():
+    server = socket.create_server(("127.0.0.1", 0))
+    address = server.getsockname()
+    store = torch.distributed.TCPStore(*address, is_master=True, master_listen_fd=server.detach())  # as torchrun's
+    in_ranks(2, attempt_under_torchrun, store.port, 0, "none_a", statuses=[1, -9])
+    assert "Resuming" in in_ranks(2, attempt_under_torchrun, store.port, 1, "none_a")[0].output
+    assert summary_of(only_run())["status"] == "finished"
+    assert_one_clean_curve(only_run(), 32)
+    assert "Run folder" in in_ranks(2, attempt_under_torchrun, store.port, 2, "none_b")[0].output
+
+
 def refusals():
-    cases = [{"num_envs": 1}, {"num_minibatches": 17, "norm_adv": False}, {"seed": rank()}, {"resume": "nowhere"}]
+    cases = [{"num_envs": 1}, {"num_minibatches": 17, "norm_adv": False}, {"seed": rank()}]
     messages = [refusal(train, **case) for case in cases]
     Lottery.action_space = continuous.gym.spaces.Box(-1, 1, (2 + rank(),))
     return [*messages, refusal(train, env_id="Lottery-v0")]
 
 
 def test_bad_input_is_refused_by_all_before_there_is_a_folder():
-    causes = ["--num-envs 1 is the total", "--num-minibatches 17", "differ in --seed", "no checkpoint", "other spaces"]
+    causes = ["--num-envs 1 is the total", "--num-minibatches 17", "differ in --seed", "other spaces"]
     for ending in in_ranks(2, refusals):
         assert all(cause in message for cause, message in zip(causes, ending.result, strict=True)), ending.result
     assert not Path("runs").exists()
@@ -277,19 +288,20 @@ def test_the_other_scripts_refuse_torchrun(monkeypatch):
 
 # Machines
 
-TWO_RUNS = """
-import os, subprocess
+
+KILLED_ONCE = """
+import os, signal
+from pathlib import Path
 from cleanrl import ppo_continuous_action as ppo
-from cleanrl_utils.base import lifelines
 
-def pull_the_cable(metrics):
-    if os.environ["RANK"] == "1" and metrics["global_step"] == 64:
-        subprocess.run(["ip", "link", "set", "cable", "down"], check=True)
+def kill_once(metrics):
+    if os.environ["RANK"] == "1" and metrics["global_step"] == 64 and not Path("struck").exists():
+        Path("struck").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
 
-lifelines.KEEP_ALIVE = dict.fromkeys(lifelines.KEEP_ALIVE, 2) | {"TCP_KEEPINTVL": 1}
 with ppo.exit_on_error():
     print("SUMMARY", ppo.train(ppo.parse_args(ppo.Args))["eval_return"], flush=True)
-    ppo.train(ppo.parse_args(ppo.Args), callback=pull_the_cable)
+    ppo.train(ppo.parse_args(ppo.Args), callback=kill_once)
 """
 
 
@@ -300,11 +312,11 @@ def new_machine(stack):
     return holder.pid, ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
 
 
-def test_torchrun_trains_across_two_network_namespaces_and_ends_when_the_link_is_cut():
+def test_torchrun_trains_and_restarts_across_two_network_namespaces():
     tools = all(map(shutil.which, ["ip", "unshare", "nsenter"]))
     if not tools or subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
         pytest.skip("needs iproute2, and root to make network namespaces")
-    Path("two_runs.py").write_text(TWO_RUNS)
+    Path("killed_once.py").write_text(KILLED_ONCE)
     with ExitStack() as stack:
         (_, first), (other, second) = new_machine(stack), new_machine(stack)
         subprocess.run([*first, *f"ip link add cable type veth peer name cable netns {other}".split()], check=True)
@@ -313,18 +325,19 @@ def test_torchrun_trains_across_two_network_namespaces_and_ends_when_the_link_is
             setup = f"link set lo up\naddress add 192.0.2.{index + 1}/24 dev cable\nlink set cable up\n"
             subprocess.run([*enter, "ip", "-batch", "-"], input=setup, text=True, check=True)
             (home := Path(f"node-{index}")).mkdir()
-            line = f"-m torch.distributed.run --nnodes 2 --node-rank {index} --master-addr 192.0.2.1 ../two_runs.py"
+            line = f"-m torch.distributed.run --nnodes 2 --node-rank {index} --master-addr 192.0.2.1"
+            line += " --max-restarts 1 ../killed_once.py"
             command = [*enter, sys.executable, *line.split(), *tiny_flags()]
             options = {"env": environment(GLOO_SOCKET_IFNAME="cable"), "stdout": -1, "stderr": -2, "text": True}
             nodes.append(stack.enter_context(subprocess.Popen(command, cwd=home, **options)))
             stack.callback(nodes[-1].terminate)
         outputs = [node.communicate(timeout=300)[0] for node in nodes]
-    finished, cut = map(summary_of, sorted(Path("node-0/runs").iterdir()))
-    assert (finished["status"], finished["global_step"], finished["num_processes"]) == ("finished", 96, 2)
-    assert (cut["status"], cut["global_step"]) == ("failed", 64) and not list(Path("node-1").iterdir())
-    for index, output in enumerate(outputs):
-        assert f"SUMMARY {finished['eval_return']}" in output, output
-        assert f"error: rank {1 - index} of 2 cannot be reached" in output, output
+    whole, cut = sorted(Path("node-0/runs").iterdir())
+    assert f"{whole.name} is already finished" in outputs[0] and f"Resuming: runs/{cut.name}" in outputs[0], outputs[0]
+    assert (summary_of(cut)["status"], summary_of(cut)["num_processes"]) == ("finished", 2)
+    assert_one_clean_curve(cut, 32)
+    assert f"SUMMARY {summary_of(whole)['eval_return']}" in outputs[1], outputs[1]
+    assert not Path("node-1/runs").exists()
 
 
 def train_on_gpus():
@@ -335,5 +348,5 @@ def train_on_gpus():
 @pytest.mark.gpu
 def test_two_processes_train_on_gpus():
     first, _ = in_ranks(2, train_on_gpus)
-    assert first.result == ("cuda:0", 2) and "differ" not in first.output
+    assert first.result == ("cuda:0", 2)
     assert f"over {'NCCL' if torch.cuda.device_count() > 1 else 'Gloo'}" in first.output

@@ -27,8 +27,9 @@ from helpers import (
     wait_for,
 )
 
-from cleanrl_utils import run
 from cleanrl_utils.base.errors import RunError
+from cleanrl_utils.run import schedule
+from cleanrl_utils.store import checkpoint as checkpoints
 from cleanrl_utils.store.checkpoint import load_checkpoint
 from cleanrl_utils.store.resolve import parse_args
 from cleanrl_utils.store.run_folder import lock_folder
@@ -108,7 +109,8 @@ def test_a_signal_saves_the_run_and_prints_a_command_that_resumes_it(number):
     assert process.returncode == 128 + number and "Traceback" not in output
     assert workers and not any(worker.is_running() for worker in workers)
     assert summary_of(only_run())["status"] == "interrupted" and checkpoint_of(only_run())["global_step"] > 0
-    command = shlex.split(output.splitlines()[-1])
+    command = shlex.split(summary_of(only_run())["resume_command"])
+    assert shlex.split(output.splitlines()[-1]) == command
     assert command[:3] == ["python", "-m", "cleanrl.ppo_continuous_action"]
     assert continuous.train(parse_args(continuous.Args, command[3:]))["global_step"] == 6400
     assert_one_clean_curve(only_run(), 32)
@@ -171,10 +173,10 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole():
 
 
 def test_checkpoints_are_written_by_the_clock(monkeypatch):
-    saved, save = [], run.checkpoints.save
-    monkeypatch.setattr(run, "CHECKPOINT_SECONDS", 0)
+    saved, save = [], checkpoints.save
+    monkeypatch.setattr(schedule, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(
-        run.checkpoints, "save", lambda value, path: (saved.append(value["global_step"]), save(value, path))
+        checkpoints, "save", lambda value, path: (saved.append(value["global_step"]), save(value, path))
     )
     tiny_run()
     assert set(saved) == {32, 64, 96}

@@ -1,5 +1,6 @@
 """What a run writes, and what must not affect it."""
 
+import hashlib
 import json
 import math
 import os
@@ -43,7 +44,7 @@ SIGNS = {
 }
 OF_BOXES = {"charts/policy_std", "charts/saturated_actions"}
 EXTRA_TAGS = {"ppo_continuous_action": OF_BOXES | {"charts/kl_brake"}, "ppo_qrnn": OF_BOXES}
-TAGS = {f"charts/{name}" for name in ("episodic_return", "episodic_length", "learning_rate", "SPS")}
+TAGS = {f"charts/{name}" for name in ("episodic_return", "episodic_length", "train_return", "learning_rate", "SPS")}
 TAGS |= {f"losses/{name}" for name in LOSSES} | {"eval/episodic_return", "eval/mean_return"}
 
 
@@ -155,7 +156,19 @@ def test_a_cleanrl_command_line():
 
 def test_the_rpo_entry_point():
     python("-m", "cleanrl.rpo_continuous_action", *tiny_flags())
+    for name in ("rpo_continuous_action.py", "ppo_continuous_action.py"):
+        assert (only_run() / name).read_bytes() == (ROOT / "cleanrl" / name).read_bytes()
     assert "__rpo_continuous_action__" in only_run().name and same_weights(only_run(), tiny_run(rpo_alpha=0.5))
+
+
+def test_a_run_records_the_code_of_its_environment_and_an_edit_on_the_way(capsys):
+    shutil.copy(ROOT / "tests/run/awkward.py", mine := Path("mine.py"))
+    first = summary_of(folder := tiny_run(env_id="mine.py:Coin", total_timesteps=32))
+    assert first["env_sha256"] == hashlib.sha256(mine.read_bytes()).hexdigest()
+    mine.write_text(mine.read_text() + "# edited")
+    again = continuous.train(continuous.Args(resume=str(folder), env_id="mine.py:Coin", total_timesteps=64))
+    assert again["env_sha256"] == f"{first['env_sha256']}+{hashlib.sha256(mine.read_bytes()).hexdigest()}"
+    assert again["code_sha256"] == first["code_sha256"] and "has changed" in capsys.readouterr().err
 
 
 def test_an_edited_copy_trains_an_environment_from_the_working_folder():

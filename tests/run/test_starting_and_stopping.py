@@ -83,7 +83,7 @@ def test_a_rule_ends_the_run_as_finished_until_it_is_lifted(flags, steps, capsys
     summary = summary_of(folder)
     assert (summary["status"], summary["stop_reason"], summary["eval_return"]) == ("finished", reason, 3)
     assert summary["global_step"] == checkpoint_of(folder)["global_step"] == steps
-    assert resume(folder) == summary | {"run_dir": str(folder)} and "already finished" in capsys.readouterr().out
+    assert resume(summary["run_dir"]) == summary and "already finished" in capsys.readouterr().out
     summary = resume(folder, total_timesteps=96, **{reason: None})
     assert (summary["global_step"], summary["stop_reason"]) == (96, "total_timesteps")
     assert_one_clean_curve(folder, 16)

@@ -1,0 +1,77 @@
+"""Write a run's files, in an order and with a reserve that keep its weights when the disk fills."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from cleanrl_utils.base.errors import warn
+from cleanrl_utils.base.files import write_bytes, write_json
+from cleanrl_utils.run.checkpointer import Checkpointer
+from cleanrl_utils.run.logger import Logger
+
+SMALL_FILES_BYTES = 1 << 18  # the rest of a checkpoint, the summary and the end of the logs
+
+
+class Saver:
+    logger: Logger
+
+    def __init__(self, folder: Path, checkpointer: Checkpointer, summary: Callable[[], dict[str, Any]]) -> None:
+        self._folder, self._checkpointer, self._summary = folder, checkpointer, summary
+        self._reserve = folder / ".reserve"
+
+    def keep_code(self, files: list[Path], step: int) -> None:
+        """Of two files with one name, the second is kept under its folder's name as well."""
+        names: list[str] = []
+        for file in files:
+            names.append(f"{file.parent.name}.{file.name}" if file.name in names else file.name)
+            copy, code = self._folder / names[-1], file.read_bytes()
+            if copy.exists() and copy.read_bytes() != code:
+                copy = copy.with_suffix(f".from-step-{step}.py")
+                warn(f"{file.name} has changed since this run began. The new code is kept as {copy.name}.")
+            write_bytes(copy, code)
+
+    def reserve_room(self) -> None:
+        """For one checkpoint, which holds the weights and Adam's two moments of each."""
+        weights = sum(tensor.nbytes for tensor in self._checkpointer.snapshot["agent"].values())
+        try:
+            self._reserve.write_bytes(bytes(3 * weights + SMALL_FILES_BYTES))
+        except OSError:
+            self.release_room()
+
+    def release_room(self) -> None:
+        with suppress(OSError):
+            self._reserve.unlink()
+
+    def write_summary(self) -> None:
+        write_json(self._folder / "summary.json", self._summary())
+
+    def write_last_summary(self) -> None:
+        """With no room for a new file, it goes over the old one, so that the status is not left at `running`."""
+        with suppress(OSError):
+            try:
+                self.write_summary()
+            except OSError:
+                with (self._folder / "summary.json").open("r+") as file:
+                    json.dump(self._summary(), file, default=str)
+                    file.truncate()
+
+    def save(self) -> None:
+        """The curve is to reach as far as the checkpoint does, but a failure there does not cost the weights."""
+        with self._checkpointer.lock:
+            try:
+                self.logger.flush(to_disk=True)
+            finally:
+                self._checkpointer.save(self._folder)
+            self.write_summary()
+
+    def save_if_possible(self) -> None:
+        try:
+            self.save()
+        except OSError as problem:
+            has_weights = self._checkpointer.saved_step == self._checkpointer.snapshot["global_step"]
+            lost = (
+                "The weights are saved, but not the end of the logs" if has_weights else "No new checkpoint was saved"
+            )
+            warn(f"{lost}: {problem.strerror}.")
