@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from cleanrl_utils.base.errors import Interrupted, UsageError, exit_on_error, import_extra, warn
+from cleanrl_utils.base.errors import Interrupted, UsageError, exit_on_error, warn
 from cleanrl_utils.base.jobs import available_cores
 from cleanrl_utils.base.markup import shell_line
 from cleanrl_utils.base.progress import say
@@ -189,7 +189,6 @@ def launch(args: Args) -> bool:
     if args.workers == 0 or args.slurm_template_path:
         return True
     if args.executor == "slurm":
-        import_extra("submitit", "slurm")
         check_slurm()
     else:
         _check_programs(jobs)

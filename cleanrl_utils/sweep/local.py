@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
+from contextlib import closing
 
 from cleanrl_utils.base.signals import StopSignals
 from cleanrl_utils.sweep.gpus import GpuShares
@@ -13,7 +13,7 @@ from cleanrl_utils.sweep.view import View
 
 
 class LocalPool:
-    """Runs jobs in the order given, `workers` at a time. Leaving it stops those that are left."""
+    """Runs jobs in the order given, `workers` at a time."""
 
     def __init__(self, settings: Settings, workers: int) -> None:
         self._settings = settings
@@ -21,10 +21,8 @@ class LocalPool:
         self._gpus = GpuShares(workers)
         self._active: dict[Job, tuple[Future[None], threading.Event]] = {}
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
+        """Stop the jobs that are left."""
         self.cancel(list(self._active))
         self._threads.shutdown()
         self.active()
@@ -55,7 +53,7 @@ class LocalPool:
 
 
 def run_locally(jobs: Sequence[Job], settings: Settings, workers: int, signals: StopSignals) -> None:
-    with View(jobs, workers) as view, LocalPool(settings, max(1, min(workers, len(jobs)))) as pool:
+    with View(jobs, workers) as view, closing(LocalPool(settings, max(1, min(workers, len(jobs))))) as pool:
         pool.submit(jobs)
         while pool.active() and signals.received is None:
             view.refresh()

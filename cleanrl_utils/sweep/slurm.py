@@ -8,7 +8,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 from cleanrl_utils.base.errors import UsageError, import_extra
 from cleanrl_utils.base.files import read_json, write_json
@@ -24,6 +24,7 @@ IGNORE_USR2 = ("sh", "-c", 'trap "" USR2; exec "$@"', "sh")  # Slurm's warning i
 
 
 def check_slurm() -> None:
+    import_extra("submitit", "slurm")
     if missing := [program for program in ("sbatch", "srun", "squeue") if not shutil.which(program)]:
         raise UsageError(f"{missing[0]} is not on the PATH. Run this on a Slurm login node, or use --executor local.")
 
@@ -77,7 +78,7 @@ class Task:
 
 
 class SlurmPool:
-    """Runs jobs on Slurm, and follows those that are in its queue already. Leaving it leaves them running."""
+    """Runs jobs on Slurm, and follows those that are in its queue already."""
 
     def __init__(self, settings: Settings, workers: int, resources: dict[str, Any]) -> None:
         self._settings = settings
@@ -89,11 +90,11 @@ class SlurmPool:
         self._polled = -float("inf")
         self.arrays: list[str] = []  # the ids of those submitted
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        pass
+    def close(self) -> None:
+        """Stop the jobs that are left."""
+        self.cancel(list(self._tasks))
+        while self.active():
+            time.sleep(0.2)
 
     def submit(self, jobs: Sequence[Job]) -> None:
         if (queue := _queue()) is None:

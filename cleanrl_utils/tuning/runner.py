@@ -3,7 +3,7 @@
 import re
 import signal
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,9 +17,9 @@ from cleanrl_utils.sweep.history import is_done
 from cleanrl_utils.sweep.job import Job, Settings
 from cleanrl_utils.sweep.local import LocalPool
 from cleanrl_utils.sweep.slurm import SlurmPool
-from cleanrl_utils.sweep.traces import edited
+from cleanrl_utils.sweep.traces import code_of, edited
 from cleanrl_utils.sweep.view import View
-from cleanrl_utils.tuning.script import Script
+from cleanrl_utils.tuning.script import Flags, Script
 
 POLL_SECONDS = 0.2
 REFUSED = "exit status 2"
@@ -31,13 +31,30 @@ class Runner:
     env_ids: Sequence[str]
     folder: Path
     workers: int
-    pool: LocalPool | SlurmPool
-    signals: StopSignals
-    code: Mapping[str, str | None]  # the study's files, as they were when it was opened
+    fixed: Flags  # given to every run
 
-    def jobs(self, flags: Mapping[str, Any], name: str, seeds: Iterable[int], place: str) -> list[Job]:
+    def __post_init__(self) -> None:
+        self.code = code_of([*self.script.command(self.fixed), *self.env_ids])
+
+    @contextmanager
+    def running(self, slurm: dict[str, Any] | None, timeout: float | None) -> Iterator[None]:
+        """Leaving it stops the jobs, which save a checkpoint. Slurm's go on after a logout."""
+        threads = slurm["cpus_per_task"] if slurm else max(1, available_cores() // self.workers)
+        settings = Settings(threads, timeout=timeout)
+        self.pool = SlurmPool(settings, self.workers, slurm) if slurm else LocalPool(settings, self.workers)
+        with StopSignals() as self.signals:
+            self.signals.held = True
+            try:
+                yield
+            finally:
+                if self.signals.received:
+                    say(f"Stopped. The study is kept in {self.folder}: run this again, with its name, to go on.")
+                if not slurm or self.signals.received != signal.SIGHUP:
+                    self.pool.close()
+
+    def jobs(self, flags: Flags, name: str, seeds: Iterable[int], place: str) -> list[Job]:
         """Seed by seed. Their run folders go in the study's folder `place`."""
-        command = self.script.command(flags, name, self.folder / place)
+        command = self.script.command(self.fixed | flags, name, self.folder / place)
         logs = self.folder.absolute() / "logs"
         return [Job(command, env_id, seed, logs, f"({name})") for seed in seeds for env_id in self.env_ids]
 
@@ -62,33 +79,6 @@ class Runner:
             with View(left, self.workers) as view:
                 while self.active() & set(left):
                     view.refresh()
-                    time.sleep(POLL_SECONDS)
-
-
-@contextmanager
-def running(
-    script: Script,
-    env_ids: Sequence[str],
-    folder: Path,
-    workers: int,
-    slurm: dict[str, Any] | None,
-    timeout: float | None,
-    code: Mapping[str, str | None],
-) -> Iterator[Runner]:
-    """Leaving it stops the jobs, which save a checkpoint. Slurm's go on after a logout."""
-    threads = slurm["cpus_per_task"] if slurm else max(1, available_cores() // workers)
-    settings = Settings(threads, timeout=timeout)
-    pool = SlurmPool(settings, workers, slurm) if slurm else LocalPool(settings, workers)
-    with StopSignals() as signals, pool:
-        signals.held = True
-        try:
-            yield Runner(script, env_ids, folder, workers, pool, signals, code)
-        finally:
-            if signals.received:
-                say(f"Stopped. The study is kept in {folder}: run this again, with its name, to go on.")
-            if slurm and signals.received != signal.SIGHUP:  # a local pool stops its own
-                pool.cancel(list(pool.active()))
-                while pool.active():
                     time.sleep(POLL_SECONDS)
 
 

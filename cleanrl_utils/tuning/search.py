@@ -61,7 +61,6 @@ class Search:
     storage: optuna.storages.BaseStorage
     runner: Runner
     objective: Objective
-    fixed: Flags
     flags_for: Callable[[optuna.Trial], Flags]
     seeds: Sequence[int]
     on_end: Callable[[FrozenTrial], None]
@@ -126,7 +125,7 @@ class Search:
             trial.set_user_attr("owner", self.owner)
         flags = self.flags_for(trial)  # a trial that has its values is given the same again
         trial.set_user_attr("flags", flags)
-        jobs = self.runner.jobs(self.fixed | flags, f"trial-{trial.number}", self.seeds, "trials")
+        jobs = self.runner.jobs(flags, f"trial-{trial.number}", self.seeds, "trials")
         say(f"Trial {trial.number}: {describe(flags)}")
         reported = self.study.get_trials(deepcopy=False)[trial.number].last_step or 0
         return OpenTrial(trial, flags, jobs, [job for job in jobs if not is_done(job)], reported=reported)

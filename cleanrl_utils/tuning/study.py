@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +17,9 @@ from cleanrl_utils.results.targets import checked_range
 from cleanrl_utils.store.run_folder import lock_folder
 from cleanrl_utils.sweep.resources import job_resources
 from cleanrl_utils.sweep.slurm import check_slurm
-from cleanrl_utils.sweep.traces import code_of, edited
+from cleanrl_utils.sweep.traces import edited
 from cleanrl_utils.tuning.objective import AGGREGATIONS, Objective
-from cleanrl_utils.tuning.runner import Runner, failure, running, was_refused
+from cleanrl_utils.tuning.runner import Runner, failure, was_refused
 from cleanrl_utils.tuning.script import Flags, Script, hyphenated
 
 if TYPE_CHECKING:
@@ -39,67 +40,55 @@ def _as_stored(value: Any) -> Any:
     return json.loads(json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item)))
 
 
+@dataclass(eq=False)
 class Tuner:
-    """Search for the flags that give a script its best score. The arguments before the * are CleanRL's.
+    """Search for the flags that give a script its best score. The positional arguments are CleanRL's.
 
     A run scores the mean of its last values of `metric`, scaled so that its environment's `target_scores` are 0 and 1.
     A trial scores the mean over seeds of the environments' aggregate. `params_fn` gives a trial's flags.
     """
 
-    def __init__(
-        self,
-        script: str | Path | Script,
-        metric: str,
-        target_scores: Mapping[str, Sequence[float] | None],
-        params_fn: "Callable[[optuna.Trial], Mapping[str, Any]]",
-        direction: str = "maximize",
-        aggregation_type: str = "average",
-        metric_last_n_average_window: int = 50,
-        sampler: "optuna.samplers.BaseSampler | None" = None,
-        pruner: "optuna.pruners.BasePruner | None" = None,
-        storage: "str | optuna.storages.BaseStorage | None" = "sqlite:///cleanrl_hpopt.db",
-        study_name: str = "",
-        wandb_kwargs: Mapping[str, Any] | None = None,
-        *,
-        flags: Mapping[str, Any] | None = None,  # given to every run, the defaults' too
-        workers: int = 1,
-        slurm: Mapping[str, Any] | None = None,  # any of partition, account, cpus, gpus, mem and time
-        timeout: float | None = None,
-        start_seed: int = 101,
-        final_seeds: int = 5,
-        scale_by_defaults: bool = False,  # in place of target scores: the range that a run of the defaults covers
-        studies_dir: str = "studies",
-        space: Any = None,  # describes what `params_fn` draws from, so that a study refuses to go on with another
-    ) -> None:
+    script: str | Path | Script
+    metric: str
+    target_scores: Mapping[str, Sequence[float] | None]
+    params_fn: "Callable[[optuna.Trial], Mapping[str, Any]]"
+    direction: str = "maximize"
+    aggregation_type: str = "average"
+    metric_last_n_average_window: int = 50
+    sampler: "optuna.samplers.BaseSampler | None" = None
+    pruner: "optuna.pruners.BasePruner | None" = None
+    storage: "str | optuna.storages.BaseStorage | None" = "sqlite:///cleanrl_hpopt.db"
+    study_name: str = ""
+    wandb_kwargs: Mapping[str, Any] | None = None
+    _: KW_ONLY
+    flags: Mapping[str, Any] | None = None  # given to every run, the defaults' too
+    workers: int = 1
+    slurm: Mapping[str, Any] | None = None  # any of partition, account, cpus, gpus, mem and time
+    timeout: float | None = None
+    start_seed: int = 101
+    final_seeds: int = 5
+    scale_by_defaults: bool = False  # in place of target scores: the range that a run of the defaults covers
+    studies_dir: str = "studies"
+    space: Any = None  # describes what `params_fn` draws from, so that a study refuses to go on with another
+
+    def __post_init__(self) -> None:
         self._optuna = import_extra("optuna", "tune")
-        if direction not in ("maximize", "minimize"):
-            raise UsageError(f"direction must be maximize or minimize, not {direction!r}.")
-        if aggregation_type not in AGGREGATIONS:
-            raise UsageError(f"aggregation_type must be one of {', '.join(AGGREGATIONS)}, not {aggregation_type!r}.")
-        _at_least(1, metric_last_n_average_window=metric_last_n_average_window, workers=workers)
-        _at_least(0, start_seed=start_seed, final_seeds=final_seeds)
-        if not target_scores:
+        for name, allowed in {"direction": ("maximize", "minimize"), "aggregation_type": AGGREGATIONS}.items():
+            if getattr(self, name) not in allowed:
+                raise UsageError(f"{name} must be one of {', '.join(allowed)}, not {getattr(self, name)!r}.")
+        _at_least(1, metric_last_n_average_window=self.metric_last_n_average_window, workers=self.workers)
+        _at_least(0, start_seed=self.start_seed, final_seeds=self.final_seeds)
+        if not self.target_scores:
             raise UsageError('target_scores names no environment. Give one, as in {"Pendulum-v1": None}.')
-        targets = {env: None if pair is None else checked_range(env, pair) for env, pair in target_scores.items()}
-        if len(targets) > 1 and None in targets.values() and not scale_by_defaults:
+        targets = {env: None if pair is None else checked_range(env, pair) for env, pair in self.target_scores.items()}
+        if len(targets) > 1 and None in targets.values() and not self.scale_by_defaults:
             raise UsageError("with several environments, each needs target_scores. Or give scale_by_defaults=True.")
-        self.script = script if isinstance(script, Script) else Script(script)
-        self.objective = Objective(metric, metric_last_n_average_window, aggregation_type, targets)
-        self.params_fn = params_fn
-        self.space = space
-        self.direction = direction
-        self.sampler = sampler
-        self.pruner = pruner
-        self.storage = storage
-        self.study_name = study_name or f"tuner_{time.time_ns() // 1_000_000}"
-        self.wandb_kwargs = dict(wandb_kwargs or {})
-        self.flags: Flags = _as_stored(hyphenated(flags or {}))
-        self.workers = workers
-        self.slurm = None if slurm is None else job_resources(**slurm)
-        self.timeout = timeout
-        self.start_seed = start_seed
-        self.final_seeds = final_seeds
-        self.folder = study_folder(studies_dir, self.study_name)
+        self._script = self.script if isinstance(self.script, Script) else Script(self.script)
+        self._fixed: Flags = _as_stored(hyphenated(self.flags or {}))
+        self._resources = None if self.slurm is None else job_resources(**self.slurm)
+        self.objective = Objective(self.metric, self.metric_last_n_average_window, self.aggregation_type, targets)
+        self.study_name = self.study_name or f"tuner_{time.time_ns() // 1_000_000}"
+        self.folder = study_folder(self.studies_dir, self.study_name)
 
     def tune(self, num_trials: int, num_seeds: int) -> "optuna.trial.FrozenTrial":
         """Go on until the study has `num_trials` trials, run the best against the defaults, and return the best."""
@@ -108,18 +97,14 @@ class Tuner:
         _at_least(1, num_trials=num_trials, num_seeds=num_seeds)
         seeds = range(self.start_seed, self.start_seed + num_seeds)
         first_fresh = 1 if self.final_seeds < self.start_seed else seeds.stop
-        self.script.check(self.flags)
-        if self.workers > 1 and "exp-name" not in self.script.flags:
-            raise UsageError(f"{self.script.path} needs --exp-name for several workers, to tell their runs apart.")
-        if self.slurm:
-            import_extra("submitit", "slurm")
+        self._script.check(self._fixed)
+        if self.workers > 1 and "exp-name" not in self._script.flags:
+            raise UsageError(f"{self._script.path} needs --exp-name for several workers, to tell their runs apart.")
+        if self._resources:
             check_slurm()
-        env_ids = list(self.objective.targets)
-        code = code_of([*self.script.command(self.flags), *env_ids])
-        with (
-            self._opened(seeds, code) as (study, storage),
-            running(self.script, env_ids, self.folder, self.workers, self.slurm, self.timeout, code) as runner,
-        ):
+        env_ids = list(self.target_scores)
+        runner = Runner(self._script, env_ids, self.folder, self.workers, self._fixed)
+        with self._opened(seeds, runner.code) as (study, storage), runner.running(self._resources, self.timeout):
             say(f"Study {self.study_name}, in {self.folder}")
             objective = self._scaled(study, runner, seeds)
 
@@ -127,11 +112,12 @@ class Tuner:
                 verdict.write_trials(self.folder / "trials.csv", study)
                 self._log_to_wandb(trial)
 
-            parts = study, storage, runner, objective, self.flags, self._flags_for, seeds, on_end, self._owner()
-            search.Search(*parts).run(num_trials)
+            search.Search(study, storage, runner, objective, self._flags_for, seeds, on_end, self._owner()).run(
+                num_trials
+            )
             if not study.get_trials(states=(self._optuna.trial.TrialState.COMPLETE,)):
                 raise RunError(f"no trial was completed: {self.folder / 'trials.csv'} says how each ended.")
-            verdict.conclude(study, runner, objective, self.flags, range(first_fresh, first_fresh + self.final_seeds))
+            verdict.conclude(study, runner, objective, range(first_fresh, first_fresh + self.final_seeds))
             return study.best_trial
 
     def _flags_for(self, trial: "optuna.Trial") -> Flags:
@@ -194,12 +180,12 @@ class Tuner:
 
     def _check_unchanged(self, study: "optuna.Study", seeds: range, code: Iterable[str]) -> None:
         """Trials that were scored in different ways cannot be ranked together."""
-        scripts = script_files(self.script.path)
+        scripts = script_files(self._script.path)
         others = {Path(name).resolve() for name in code}.difference(scripts)
         problem = {
             "the script's code": digest(scripts),
             "the code of the environments and wrappers": digest(others),
-            "the fixed flags": self.flags,
+            "the fixed flags": self._fixed,
             "the search space": _as_stored(self.space),
             "the seeds": list(seeds),
             "the metric": [self.objective.metric, self.objective.window, self.objective.aggregation],
@@ -232,7 +218,7 @@ class Tuner:
             spans = study.user_attrs.get("spans", {}) if study.trials else {}
             if spans.keys() != set(unscaled):
                 say("Running the defaults once on each environment, to put their scores on one scale.")
-                jobs = [job for job in runner.jobs(self.flags, "scale", seeds[:1], "trials") if job.env_id in unscaled]
+                jobs = [job for job in runner.jobs({}, "scale", seeds[:1], "trials") if job.env_id in unscaled]
                 runner.run_all(jobs)
                 for job in jobs:
                     if job.state()["status"] != "finished":
@@ -243,14 +229,14 @@ class Tuner:
                 study.set_user_attr("spans", spans)
             targets |= {env_id: (low, high) for env_id, (low, high) in spans.items()}
             say("Scaled to 0 and 1: " + ", ".join("{}={:.5g},{:.5g}".format(env, *spans[env]) for env in spans))
-        return Objective(self.objective.metric, self.objective.window, self.objective.aggregation, targets)
+        return replace(self.objective, targets=targets)
 
     def _log_to_wandb(self, trial: "optuna.trial.FrozenTrial") -> None:
         if self.wandb_kwargs:
             import wandb
 
             names: dict[str, Any] = {"name": f"{self.study_name}_{trial.number}", "group": self.study_name}
-            with wandb.init(**names | self.wandb_kwargs, config=trial.user_attrs["flags"]) as run:
+            with wandb.init(**names | dict(self.wandb_kwargs), config=trial.user_attrs["flags"]) as run:
                 for step, value in trial.intermediate_values.items():
                     run.log({"aggregated_normalized_score": value}, step=step)
                 run.summary["state"] = trial.state.name.lower()

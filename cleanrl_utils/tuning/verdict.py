@@ -101,11 +101,10 @@ def _final_table(arms: Mapping[str, list[Job]], objective: Objective, maximize: 
     return tables.Table(f"{objective.metric} on fresh seeds: mean ± std", ["environment", *arms], rows)
 
 
-def conclude(study: optuna.Study, runner: Runner, objective: Objective, fixed: Flags, seeds: Sequence[int]) -> None:
-    """`fixed` holds the flags that were given to every trial, besides those of `params_fn`."""
+def conclude(study: optuna.Study, runner: Runner, objective: Objective, seeds: Sequence[int]) -> None:
     best = study.best_trial
     folder = runner.folder
-    flags = {"defaults": fixed | constants(study), "tuned": fixed | best.user_attrs["flags"]}
+    flags = {"defaults": runner.fixed | constants(study), "tuned": runner.fixed | best.user_attrs["flags"]}
     write_config(folder / "best.yaml", flags["tuned"])
     counts = Counter(trial.state.name for trial in study.trials)
     notes = [
