@@ -74,6 +74,10 @@ def synced(num_envs, mode="NextStep"):
     return gym.vector.SyncVectorEnv([lambda n=n: Clock(n) for n in range(num_envs)], autoreset_mode=mode)
 
 
+def two_tasks(num_envs, mode):
+    return synced(2, mode)
+
+
 def wrapped(num_envs, wrapper):
     return getattr(gym.wrappers.vector, wrapper)(synced(num_envs))
 

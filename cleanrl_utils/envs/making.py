@@ -93,7 +93,11 @@ def _make_unregistered(spec: EnvSpec, args: ScriptArgs, num_envs: int) -> Any:
     env: Any = own_code.build(factory, args.env_id, kwargs)
     if isinstance(env, gym.vector.VectorEnv):
         if env.num_envs != num_envs:
-            raise UsageError(f"{args.env_id} was asked for {num_envs} environments, and made {env.num_envs}.")
+            env.close()
+            raise UsageError(
+                f"{args.env_id} was asked for {num_envs} environments, and made {env.num_envs}. "
+                f"Give --num-envs {env.num_envs}."
+            )
         if is_entry_point:
             env.unwrapped.spec = dataclasses.replace(spec, max_episode_steps=kwargs.get("max_episode_steps"))
     return _finished(env, args)

@@ -1,4 +1,4 @@
-"""A user's `gymnasium.vector.VectorEnv`, of arrays or tensors, seen in NumPy; and its first environment alone."""
+"""A user's `gymnasium.vector.VectorEnv`, of arrays or tensors, seen in NumPy; and one of its environments alone."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -151,9 +151,9 @@ class Simulator:
 
 
 class OneOfVector(gym.Env):
-    """The first environment of a batch, for evaluation. Any others copy its actions, and are not looked at.
+    """One environment of a batch, for evaluation. Any others copy its actions, and are not looked at.
 
-    `make_more` builds the batch for training.
+    They may be different tasks, so each episode's seed picks which one it is. `make_more` builds the batch for training.
     """
 
     def __init__(self, env: VectorEnv, make_more: Callable[[int], VectorEnv], args: ScriptArgs) -> None:
@@ -162,37 +162,40 @@ class OneOfVector(gym.Env):
         self.metadata, self.render_mode = env.metadata, env.render_mode
         self.max_episode_steps = args.max_episode_steps or self.simulator.limit
         self._keys = [*SUCCESS_KEYS, *MASK_KEYS, *args.log_info]
+        self._index = 0
 
     @property
     def action_masks(self) -> Any:
         method = masks_method(self.simulator.env)
-        return None if method is None else self._first(method())
+        return None if method is None else self._own(method())
 
-    def _first(self, batch: Any) -> Any:
-        return _each_leaf(batch, lambda leaf: leaf[0])
+    def _own(self, batch: Any) -> Any:
+        return _each_leaf(batch, lambda leaf: leaf[self._index])
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self._age = 0
-        obs, info = self.simulator.reset(None if seed is None else [seed] * self.simulator.env.num_envs)
-        return self._first(obs), self.simulator.info_of(info, 0, False, self._keys)
+        count = self.simulator.env.num_envs
+        self._age, self._index = 0, (seed or 0) % count
+        obs, info = self.simulator.reset(None if seed is None else [seed] * count)
+        return self._own(obs), self.simulator.info_of(info, self._index, False, self._keys)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        simulator, count = self.simulator, self.simulator.env.num_envs
+        simulator, count, own = self.simulator, self.simulator.env.num_envs, self._index
         empty: Any = create_empty_array(self.action_space, count)
-        actions = concatenate(self.action_space, [action] * count, empty)
-        obs, reward, terminated, truncated, info = simulator.step(actions)
+        obs, reward, terminated, truncated, info = simulator.step(
+            concatenate(self.action_space, [action] * count, empty)
+        )
         ended = terminated | truncated
-        if simulator.mode == AutoresetMode.DISABLED and ended.any() and not ended[0]:
+        if simulator.mode == AutoresetMode.DISABLED and ended.any() and not ended[own]:
             simulator.reset(mask=ended)
-        last = simulator.last_observation(info, 0) if ended[0] else None
+        last = simulator.last_observation(info, own) if ended[own] else None
         self._age += 1
-        is_cut = truncated[0] or self._age == self.max_episode_steps
-        own_info = simulator.info_of(info, 0, ended[0], self._keys)
-        return self._first(obs) if last is None else last, reward[0], terminated[0], is_cut, own_info
+        is_cut = truncated[own] or self._age == self.max_episode_steps
+        own_info = simulator.info_of(info, own, ended[own], self._keys)
+        return self._own(obs) if last is None else last, reward[own], terminated[own], is_cut, own_info
 
     def render(self) -> Any:
         frames = self.simulator.env.render()
-        return None if frames is None else to_numpy(frames if np.ndim(frames[0]) == 2 else frames[0])
+        return None if frames is None else to_numpy(frames if np.ndim(frames[0]) == 2 else frames[self._index])
 
     def close(self) -> None:
         self.simulator.env.close()

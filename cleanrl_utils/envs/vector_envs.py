@@ -31,6 +31,7 @@ class VectorEnvs(Envs):
         self._simulator = simulator = Simulator(env)
         self._single, self._frames = single, single.observation_space.frames
         self._any_step_succeeds = args.success_at == "any"
+        self._is_declared = simulator.obeys_a_mask or env.metadata.get("reset_mask")
         self.resets_alone = env.num_envs == 1 or simulator.obeys_a_mask or simulator.mode == AutoresetMode.DISABLED
         self.max_episode_steps = args.max_episode_steps or simulator.limit
         self.device = single.unwrapped.simulator.device  # type: ignore[attr-defined]
@@ -55,10 +56,10 @@ class VectorEnvs(Envs):
         return self._obs
 
     def _restart(self, chosen: np.ndarray) -> np.ndarray:
-        simulator = self._simulator
-        obs, info = simulator.reset(mask=None if chosen.all() else chosen.copy())
+        obs, info = self._simulator.reset(mask=None if chosen.all() else chosen.copy())
         obs, legal = self._single.frame(obs, info, chosen, self._method)
-        if not simulator.obeys_a_mask and isinstance(self.observation_space, Encoded):
+        holds_masks = self._single.masks.size and legal is None  # which need not be given for the others
+        if not (self._is_declared or holds_masks):
             self._check_left_alone(obs, ~chosen)
         if self.legal is not None and legal is not None:
             self.legal[chosen] = legal[chosen]

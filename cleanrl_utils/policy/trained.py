@@ -48,7 +48,8 @@ class Trained:
 
     def make_env(self, args: Any = None) -> gym.Env:
         fix = "Check --env-id, --env-kwargs and --wrappers."
-        return open_env(self.script.make_env, args or self.args, stored_spaces(self.checkpoint), fix)
+        args = dataclasses.replace(args or self.args, seed=self.checkpoint["config"]["seed"])  # it may pick the model
+        return open_env(self.script.make_env, args, stored_spaces(self.checkpoint), fix)
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -49,10 +49,16 @@ def test_a_task_that_can_be_open_once_is_evaluated_on_the_way_and_after_a_resume
     assert returns_of(folder) == ({4}, 4) and not odd.OnlyOne.is_open
 
 
+def test_a_batch_that_cannot_be_one_is_evaluated_at_its_own_size():
+    assert returns_of(tiny_run(ppo, env_id="odd:pays_batched", env_kwargs={"smallest": 2})) == ({4}, 4)
+
+
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
-def test_a_batch_that_cannot_be_one_is_evaluated_at_its_own_size(mode):
-    folder = tiny_run(ppo, env_id="odd:pays_batched", env_kwargs={"smallest": 2, "mode": mode})
-    assert returns_of(folder) == ({4}, 4) and evaluated(folder, "odd:pays_batched").returns == [4, 4]
+def test_a_fixed_batch_of_different_tasks_is_evaluated_on_each(mode):
+    flags = {"env_id": "own_envs:two_tasks", "env_kwargs": {"mode": mode}}
+    assert "Give --num-envs 2" in refusal(tiny_run, num_envs=3, **flags)
+    request = evaluate.Args(run_dir=str(tiny_run(**flags)), env_id=flags["env_id"])
+    assert set(evaluate.evaluate(request).returns) == {3, 5}
 
 
 @pytest.mark.parametrize("reward", [[1.0, 2.0], {"speed": 1.0}, None])
