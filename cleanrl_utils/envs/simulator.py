@@ -153,7 +153,7 @@ class Simulator:
 class OneOfVector(gym.Env):
     """One environment of a batch, for evaluation. Any others copy its actions, and are not looked at.
 
-    They may be different tasks, so each episode's seed picks which one it is. `make_more` builds the batch for training.
+    They may be different tasks, so an episode's seed picks which one it is. `make_more` builds the batch for training.
     """
 
     def __init__(self, env: VectorEnv, make_more: Callable[[int], VectorEnv], args: ScriptArgs) -> None:
