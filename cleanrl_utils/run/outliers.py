@@ -11,7 +11,7 @@ from cleanrl_utils.spaces.packed import Packed
 FAR = 1_000  # times the width of the range so far
 LEAST_WIDTH = 1.0  # a number that has only trembled, as a sparse reward does far from its goal, has no scale yet
 LAST_REWARD_SHARE = 0.01  # the reward that ends an episode is often a prize or a fine, so it counts for less
-FIRST_VALUES = 100  # too few to judge by
+FIRST_VALUES = 100  # other than 0, before a number is judged: a contact force may begin with a graze
 BATCH_BYTES = 1 << 22  # steps are judged together, which costs far less than one by one
 
 
@@ -20,17 +20,19 @@ class _Range:
 
     def __init__(self, low: float, high: float) -> None:
         self._low, self._high = np.array([low]), np.array([high])
-        self._count = 0
+        self._count = np.zeros(1, int)
 
     def widen(self, values: np.ndarray) -> tuple[int, int, int, str] | None:  # [steps, envs, numbers]
         """Returns the first outlier's place in `values`, and the range before it in words."""
-        steps, envs, numbers = values.shape
+        numbers = values.shape[2]
+        # Each is [steps + 1, numbers]: before each step, and after the last.
         lows = np.minimum.accumulate(np.vstack([np.broadcast_to(self._low, numbers), values.min(1)]))
         highs = np.maximum.accumulate(np.vstack([np.broadcast_to(self._high, numbers), values.max(1)]))
-        widths = highs - lows  # [steps + 1, numbers]  before each step, and after the last
-        is_far = (widths[:-1] > 0) & (widths[1:] > FAR * np.maximum(widths[:-1], LEAST_WIDTH))
-        is_far[self._count + envs * np.arange(steps) < FIRST_VALUES] = False
-        self._low, self._high, self._count = lows[-1], highs[-1], self._count + steps * envs
+        counts = np.cumsum(np.vstack([np.broadcast_to(self._count, numbers), np.count_nonzero(values, 1)]), 0)
+        self._low, self._high, self._count = lows[-1], highs[-1], counts[-1]
+        widths = highs - lows
+        has_scale = (widths[:-1] > 0) & (counts[:-1] >= FIRST_VALUES)
+        is_far = has_scale & (widths[1:] > FAR * np.maximum(widths[:-1], LEAST_WIDTH))
         if not is_far.any():
             return None
         time, number = np.argwhere(is_far)[0]
@@ -68,7 +70,7 @@ class Outliers:
             self._say("reward", time, env, f"the reward was {paid[time, env]:.3g}", before)
         if obs[0].dtype.kind == "f" or isinstance(self._space, Packed):
             entries = self._float_entries(np.array(obs))
-            for time in np.flatnonzero(np.any(truncated, axis=1)):  # two observations: take the larger of each number
+            for time in np.flatnonzero(np.any(truncated, axis=1)).tolist():  # two observations: take the larger
                 for name, last in self._float_entries(final_obs[time][truncated[time]]).items():
                     first = entries[name][time, truncated[time]]
                     entries[name][time, truncated[time]] = np.where(np.abs(last) > np.abs(first), last, first)

@@ -71,6 +71,14 @@ def test_one_line_for_each_kind_of_outlier_names_its_step(script, entry, capsys)
     assert "step 139: number 1 of" in observation and entry in observation
 
 
+def test_a_contact_force_that_begins_with_a_graze_is_no_outlier(capsys):
+    outliers, no = Outliers(gym.spaces.Box(-1, 1, (1,)), 1), np.array([False])
+    for force in np.array([*[0] * 200, 0.5, 5000.0]).reshape(-1, 1, 1):
+        outliers.add(Step(force, np.ones(1), no, no, force))
+    outliers.look()
+    assert not capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("usual", "last", "terminated", "is_named"),
     [
