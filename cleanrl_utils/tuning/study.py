@@ -4,7 +4,7 @@ import json
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -146,6 +146,17 @@ class Tuner:
             "Put that back, or start a new study with another --study-name."
         )
 
+    def _open_storage(self) -> "optuna.storages.BaseStorage":
+        with suppress(Exception):  # another tuner may be making the tables at this moment
+            return self._optuna.storages.get_storage(self.storage)
+        time.sleep(1)
+        try:
+            return self._optuna.storages.get_storage(self.storage)
+        except Exception as error:  # SQLAlchemy's, or those of the database's driver
+            raise UsageError(
+                f"cannot open the storage ({first_line(error)}). It is a URL, as sqlite:///a.db."
+            ) from None
+
     @contextmanager
     def _opened(
         self, seeds: range, code: Iterable[str]
@@ -161,12 +172,7 @@ class Tuner:
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         try:
-            try:
-                storage = optuna.storages.get_storage(self.storage)
-            except Exception as error:  # SQLAlchemy's, or those of the database's driver
-                raise UsageError(
-                    f"cannot open the storage ({first_line(error)}). It is a URL, as sqlite:///a.db."
-                ) from None
+            storage = self._open_storage()
             pruner = self.pruner or LatestBelowMedian()
             options = {"study_name": self.study_name, "direction": self.direction, "load_if_exists": True}
             study = optuna.create_study(storage=storage, sampler=self.sampler, pruner=pruner, **options)
