@@ -121,6 +121,8 @@ def natural_order(values: Iterable[str]) -> list[tuple[int, float, str]]:
 
 def split(label: str, records: Sequence[Record], ignore: Collection[str], notes: list[str]) -> list[Group]:
     """A group for each setting, labelled by as few keys as tell the groups apart."""
+    if not env_was_edited(run for run in records if run.status == "finished"):  # a crash, then a fix, is one curve
+        ignore = {*ignore, "env_code"}
     keys = differing(records, ignore)
     if not keys:
         return [(label, list(records))]

@@ -88,6 +88,7 @@ def test_an_edited_environment_is_noticed_within_a_curve_and_between_curves(caps
     for seed, name, code in [(1, "a", "1"), (2, "a", "2"), (1, "b", "2")]:
         add_to_summary(write_run(name, "robot.py:Robot", seed, 10, wrappers={}), env_sha256=code * 64)
     add_to_summary(write_run("c", "robot.py:Robot", 1, 10, wrappers={"noise:Noise": {}}), env_sha256="3" * 64)
+    add_to_summary(write_run("b", "robot.py:Robot", 2, 10, "failed", wrappers={}), env_sha256="0" * 64)
     assert compare().labels == ["a (env_code=1111111)", "a (env_code=2222222)", "b", "c"]
     assert compare("--ignore env_code").labels == ["a", "b", "c"] and capsys.readouterr()
     compare("--filters a?env_code=1111111 b")
