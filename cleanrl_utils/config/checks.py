@@ -78,7 +78,7 @@ def check_memory(args: ScriptArgs, frames: int, frame_bytes: int, inputs: int = 
     check_fits(16 * weights + 8 * args.minibatch_size * outputs, "The network", max(fixes, key=fixes.__getitem__))
     step_bytes = frames * frame_bytes + 64 + 8 * max(widths, default=0)
     check_fits(
-        args.batch_size * step_bytes,
-        f"The rollout buffer, {args.batch_size:,} steps of {step_bytes:,} bytes,",
+        2 * args.batch_size * step_bytes,
+        f"The rollout buffer, {args.batch_size:,} steps of {step_bytes:,} bytes and a copy of them,",
         f"Lower {'--frame-stack, ' * (frames > 1)}--num-envs or --num-steps, or make the observation smaller.",
     )

@@ -34,7 +34,8 @@ class Adapter(gym.Wrapper):
         self.action_space = joined_space(as_choices(env.action_space))
         self._is_packed = isinstance(space, Packed)
         self._is_joined = isinstance(self.action_space, Joined)
-        self._is_encoded = isinstance(env.observation_space, Encoded)  # by a batched simulator's own adapter
+        is_encoded = isinstance(env.observation_space, Encoded)  # by a batched simulator's own adapter
+        self._encode: Any = space.encode if isinstance(space, Encoded) and not is_encoded else np.asarray
         self._stack: np.ndarray | None = None
 
     def to_env(self, action: Any) -> Any:
@@ -54,10 +55,13 @@ class Adapter(gym.Wrapper):
             raise RunError(str(error)) from None
         if batch:
             return space.encode_batch(obs), legal
-        return obs if self._is_encoded else space.encode(obs), legal
+        return self._encode(obs), legal
 
     def _observe(self, obs: Any, info: dict[str, Any], will_act: bool) -> tuple[np.ndarray, dict[str, Any]]:
-        frame, legal = self.frame(obs, info, will_act, self.masks.method)
+        if self._is_packed or self.masks.size:
+            frame, legal = self.frame(obs, info, will_act, self.masks.method)
+        else:  # the same, sooner
+            frame, legal = self._encode(obs), None
         self._stack = stacked(self._stack, frame, self.observation_space.frames)
         return self._stack, info if legal is None else {**info, LEGAL: legal}
 

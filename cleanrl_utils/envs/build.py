@@ -21,7 +21,7 @@ from cleanrl_utils.envs.adapter import Adapter, unadapted
 from cleanrl_utils.envs.forking import process_count
 from cleanrl_utils.envs.gym_envs import GymEnvs
 from cleanrl_utils.envs.making import make_gym_env
-from cleanrl_utils.envs.mask_reader import MaskReader, has_mask
+from cleanrl_utils.envs.mask_reader import MaskReader, has_mask, seeks_mask
 from cleanrl_utils.envs.registry import is_atari
 from cleanrl_utils.envs.simulator import OneOfVector
 from cleanrl_utils.envs.vector import Envs, SingleEnv
@@ -103,7 +103,7 @@ def make_batch(make_env: Callable[[Any], gym.Env], args: ScriptArgs) -> Envs:
         if args.num_envs > 256:
             _check_environments_fit(make_env, args)
         on_error.pop_all()
-    return GymEnvs(first, lambda: make_env(args), args.num_envs, process_count(first, args), args.success_at)
+    return GymEnvs(first, lambda: make_env(args), args.num_envs, process_count(first, args), args)
 
 
 def _inspect(env: gym.Env, args: ScriptArgs) -> None:
@@ -137,13 +137,16 @@ def _make_batched(first: gym.Env, args: ScriptArgs, close_first: Callable[[], No
     if not isinstance(single, SingleEnv | OneOfVector):
         fix = "Use --env-backend gymnasium" if _backend(args) else "Give a vector wrapper to --wrappers"
         raise UsageError(f"a wrapper added in make_env would not reach a batched simulator's training. {fix}.")
-    close_first()
     if isinstance(single, SingleEnv):
+        close_first()
         envs = _backend(args).make_batch(args)
         envs.stack_frames(args.frame_stack or 1)
         return envs
     if not isinstance(first, Adapter):
-        first = Adapter(single, encoding_of(single.observation_space), MaskReader(single, args, wanted=False))
+        first = Adapter(
+            single, encoding_of(single.observation_space), MaskReader(single, args, seeks_mask(args, single))
+        )
+    close_first()
     return VectorEnvs(single.make_more(args.num_envs), first, args)
 
 

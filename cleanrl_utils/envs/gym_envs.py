@@ -23,7 +23,9 @@ from cleanrl_utils.base.info import info_numbers, one_reward, stack_info, succes
 from cleanrl_utils.base.layers import time_limit
 from cleanrl_utils.base.seeding import seed_everything
 from cleanrl_utils.base.signals import STOP_SIGNALS, end_with_parent, kill_descendants
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.inspection import OLD_API, observation_problem
+from cleanrl_utils.envs.mask_reader import refuse_late_mask, seeks_mask
 from cleanrl_utils.envs.vector import Envs, Step
 from cleanrl_utils.spaces.encoded import Encoded, outline
 from cleanrl_utils.spaces.masks import LEGAL
@@ -66,7 +68,7 @@ def _become_a_worker() -> None:
 
 class GymEnvs(Envs):
     def __init__(
-        self, first: gym.Env, make_env: Callable[[], gym.Env], num_envs: int, processes: int, success_at: str
+        self, first: gym.Env, make_env: Callable[[], gym.Env], num_envs: int, processes: int, args: ScriptArgs
     ) -> None:
         super().__init__(num_envs, first.observation_space, first.action_space)
         self.max_episode_steps = time_limit(first)
@@ -78,7 +80,8 @@ class GymEnvs(Envs):
         self._mask_size = self.observation_space.mask_size if isinstance(first.observation_space, Encoded) else 0
         self._legal = _shared((num_envs, self._mask_size), bool)
         self._take_masks()
-        self._nobody, self._any_step_succeeds = self.idle, success_at == "any"
+        self._nobody, self._any_step_succeeds = self.idle, args.success_at == "any"
+        self._found_no_mask = seeks_mask(args, first) and not getattr(self.observation_space, "mask_size", 0)
         self._seeds = _shared((num_envs,), np.int64)
         self._order, self._has_failed = _shared((2, 1), np.int64)
         own, *shares = (part.tolist() for part in np.array_split(np.arange(num_envs), min(processes, num_envs)))
@@ -164,6 +167,8 @@ class GymEnvs(Envs):
             obs, reward, terminated, truncated, info = env.step(actions[index])
             if getattr(obs, "shape", ()) != shape:  # so the first step is checked in full, and later ones by shape
                 self._checked(obs)
+                if self._found_no_mask:
+                    refuse_late_mask(info)
             rewards[index] = reward if isinstance(reward, ONE_NUMBER) else one_reward(reward)
             if keys:
                 values.append(info_numbers(info, keys))

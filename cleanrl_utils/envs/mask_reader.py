@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from cleanrl_utils.base.errors import UsageError, raised_by_users_code
+from cleanrl_utils.base.errors import RunError, UsageError, raised_by_users_code
 from cleanrl_utils.base.layers import layers
 from cleanrl_utils.base.seeding import own_random_streams
 from cleanrl_utils.config.run_args import ScriptArgs
@@ -46,6 +46,15 @@ def has_mask(env: gym.Env, info: Mapping[str, Any]) -> bool:
     return bool(_mask_path(env.observation_space) or masks_method(env) or _mask_key(info))
 
 
+def seeks_mask(args: ScriptArgs, env: gym.Env) -> bool:
+    return getattr(args, "mask_actions", False) and MaskLayout(env.action_space).size > 0
+
+
+def refuse_late_mask(info: Mapping[str, Any]) -> None:
+    if key := _mask_key(info):
+        raise RunError(f'info["{key}"] was missing from the first reset. Set it in every reset too.')
+
+
 class MaskReader:
     """The mask is an entry of the observation, or else `action_masks`, or else in `info`. `size` is 0 without one."""
 
@@ -74,8 +83,8 @@ class MaskReader:
     ) -> np.ndarray | None:
         """[choices], or [envs, choices] if `will_act` is an array. Where nothing is chosen, it may be missing."""
         if not self.size:
-            if self._is_sought and (key := _mask_key(info)):
-                raise UsageError(f'info["{key}"] was missing from the first reset. Set it in every reset too.')
+            if self._is_sought:
+                refuse_late_mask(info)
             return None
         batch = getattr(will_act, "shape", ())
         if not (will_act.any() if batch else will_act) and not self.is_seen:

@@ -1,5 +1,6 @@
 """Step a user's `gymnasium.vector.VectorEnv`, in any of the three autoreset modes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -77,43 +78,47 @@ class VectorEnvs(Envs):
         self.idle, self._awaits_reset = self._awaits_reset, np.zeros(self.num_envs, bool)
         reward[self.idle], terminated[self.idle], truncated[self.idle] = 0.0, False, False
         ended = terminated | truncated
-        left_ended = np.zeros_like(ended) if simulator.mode == AutoresetMode.SAME_STEP else ended
+        has_reset = simulator.mode == AutoresetMode.SAME_STEP
+        left_ended = np.zeros_like(ended) if has_reset else ended
         obs, self.legal = single.frame(obs, info, ~left_ended, self._method)
         self._obs, final_obs = obs, obs.copy()
-        for index in np.flatnonzero(ended & ~left_ended).tolist():
+        for index in np.flatnonzero(ended).tolist() if has_reset else ():
             if (last := simulator.last_observation(info, index)) is not None:
                 final_obs[index] = single.frame(last, {}, False, None)[0]
             elif not terminated[index]:
                 raise RunError('a time limit needs the last observation. Let the VectorEnv set info["final_obs"].')
-        too_long = self._too_long() & ~ended
-        self._read_info(info, ended, ended | too_long)
-        self._deal_with(left_ended | too_long, too_long, obs)
-        return Step(obs, reward, terminated, truncated | too_long, final_obs)
+        if (too_long := self._too_long(ended)) is not None:
+            truncated, left_ended = truncated | too_long, left_ended | too_long
+        self._read_info(info, ended, terminated | truncated)
+        if np.count_nonzero(left_ended):
+            if self.resets_alone or left_ended.all():
+                obs[left_ended] = self._restart(left_ended)
+            else:
+                self._awaits_reset = left_ended
+        return Step(obs, reward, terminated, truncated, final_obs)
 
-    def _too_long(self) -> np.ndarray:
-        return (self.ages + 1 >= (self.max_episode_steps or np.inf)) & ~self.idle
+    def _too_long(self, ended: np.ndarray) -> np.ndarray | None:
+        """The episodes that this step takes to the time limit, and that the simulator has not ended."""
+        limit = self.max_episode_steps
+        if not limit or not np.count_nonzero(at_limit := self._started <= self._clock + 1 - limit):
+            return None
+        too_long = at_limit & ~ended & ~self.idle
+        if too_long.any() and not (self.resets_alone or (too_long | ended).all()):
+            raise RunError(
+                f"the VectorEnv declares a limit of {limit:,} steps, and went past it. "
+                f"Let it truncate its episodes there. {DECLARE}"
+            )
+        return too_long
 
     def _read_info(self, info: Mapping[str, Any], has_ended: np.ndarray, is_last: np.ndarray) -> None:
         info_of = self._simulator.info_of
         for index in np.flatnonzero(~self.idle if self._any_step_succeeds else is_last).tolist():
             success = success_of(info_of(info, index, has_ended[index], SUCCESS_KEYS))
-            self._success[index] = np.fmax(self._success[index], success)
+            if not math.isnan(success):
+                self._success[index] = np.fmax(self._success[index], success)
         if keys := self.info_keys:
             infos = [info_of(info, index, has_ended[index], keys) for index in range(self.num_envs)]
             self.info = stack_info([info_numbers(each, keys) for each in infos])
-
-    def _deal_with(self, left_ended: np.ndarray, too_long: np.ndarray, obs: np.ndarray) -> None:
-        if not left_ended.any():
-            return
-        if self.resets_alone or left_ended.all():
-            obs[left_ended] = self._restart(left_ended)
-        elif too_long.any():
-            raise RunError(
-                f"the VectorEnv declares a limit of {self.max_episode_steps:,} steps, and went past it. "
-                f"Let it truncate its episodes there. {DECLARE}"
-            )
-        else:
-            self._awaits_reset = left_ended
 
     def step(self, actions: np.ndarray) -> Step:
         """An idle step is no part of an episode. It repeats the last reward, where a 0 would distort their scale."""
