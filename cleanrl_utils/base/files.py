@@ -37,6 +37,10 @@ def replacing(path: Path) -> Iterator[Path]:
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
         _replace(temporary, path)
+    except OSError as error:
+        if error.errno and error.filename is None:  # a write that fails does not name its file
+            error.filename = str(path)
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -161,10 +161,7 @@ class Checkpointer:
                 raise
             for name, table in self._tables.items():
                 table.leave_disk(folder / name)
-            warn(
-                f"The replay buffer is not saved ({error.strerror}), so a resume will start with an empty one. "
-                "Checkpoints go on without it."
-            )
+            warn(f"The replay buffer is not saved any more ({error.strerror}). A resume will have an empty one.")
             self._write(folder)
 
     def _write(self, folder: Path) -> None:

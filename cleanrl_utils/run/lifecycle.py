@@ -137,7 +137,7 @@ class Run(Member):
             self._saver.write_last_summary()
             raise disk_error(error, self.folder) if isinstance(error, OSError) else error from None
         stack.callback(self._close_logger)
-        self._saver.reserve_room()
+        self._saver.reserve_room(self.state["agent"])
         self._schedule = Schedule(args, self.folder, self._watchers, self._scores, self.logger, self._signals)
         reason = why_there(self.state["agent"], self._own_args, self.envs.device)
         console.say_start(args, self.folder, f"{self._device} ({reason})")

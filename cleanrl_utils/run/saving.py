@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from cleanrl_utils.base.errors import warn
 from cleanrl_utils.base.files import write_bytes, write_json
 from cleanrl_utils.run.checkpointer import Checkpointer
@@ -32,13 +34,15 @@ class Saver:
                 warn(f"{file.name} has changed since this run began. The new code is kept as {copy.name}.")
             write_bytes(copy, code)
 
-    def reserve_room(self) -> None:
-        """For one checkpoint, which holds the weights and Adam's two moments of each."""
-        weights = sum(tensor.nbytes for tensor in self._checkpointer.snapshot["agent"].values())
+    def reserve_room(self, agent: torch.nn.Module) -> None:
+        """For one checkpoint, which holds the agent, and Adam's two moments of each weight that learns."""
+        size = SMALL_FILES_BYTES + sum(tensor.nbytes for tensor in agent.state_dict().values())
+        size += 2 * sum(weights.nbytes for weights in agent.parameters() if weights.requires_grad)
         try:
-            self._reserve.write_bytes(bytes(3 * weights + SMALL_FILES_BYTES))
-        except OSError:
+            self._reserve.write_bytes(bytes(size))
+        except OSError as error:
             self.release_room()
+            warn(f"A checkpoint may take {size / 1e6:.1f} MB, and may not fit ({error.strerror}). Free some space.")
 
     def release_room(self) -> None:
         with suppress(OSError):
@@ -70,8 +74,7 @@ class Saver:
         try:
             self.save()
         except OSError as problem:
-            has_weights = self._checkpointer.saved_step == self._checkpointer.snapshot["global_step"]
-            lost = (
-                "The weights are saved, but not the end of the logs" if has_weights else "No new checkpoint was saved"
-            )
-            warn(f"{lost}: {problem.strerror}.")
+            if self._checkpointer.saved_step != self._checkpointer.snapshot["global_step"]:
+                warn(f"No new checkpoint could be written: {problem.strerror}.")
+            elif problem.filename is None:
+                warn(f"The weights are saved, but not the end of the logs: {problem.strerror}.")

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -35,8 +36,9 @@ from helpers import (
 from many import Lottery, in_ranks, rank
 
 from cleanrl import ppo_replay, ppo_structured
+from cleanrl_utils.envs.tally import Tally
 from cleanrl_utils.hardware import ranks
-from cleanrl_utils.run.team import pooled_states
+from cleanrl_utils.run.team import Team, pooled_states
 from cleanrl_utils.store.checkpoint import map_tensors
 
 SCRIPTS = {"continuous": continuous, "atari": ppo_atari, "structured": ppo_structured}
@@ -142,6 +144,24 @@ def test_the_normaliser_holds_the_moments_of_all_observations_and_each_process_h
     moments = moments if name == "continuous" else next(iter(moments.values()))
     assert moments["count"] == len(rows) == 245 and draws[0] != draws[1]
     np.testing.assert_allclose([moments["mean"], moments["var"]], [rows.mean(0), rows.var(0)], rtol=1e-8, atol=1e-20)
+
+
+def pool_a_submodule():
+    with continuous.prepared(tiny_args(), MAIN, distributed=True):
+        normalizer = torch.nn.Module()
+        for name in ("count", "mean", "var"):
+            normalizer.register_buffer(name, torch.tensor(0.0, dtype=torch.float64))
+        envs = SimpleNamespace(take_episodes=list, ages=np.zeros(1), max_episode_steps=None)
+        team = Team(envs, {"agent": torch.nn.ModuleDict({"rnd_normalizer": normalizer})}, Tally(None, ()), ranks.share)
+        team.share_state()
+        normalizer.count += 1
+        normalizer.mean += 4 * rank()
+        team.pool({})
+        return [value.item() for value in normalizer.buffers()]
+
+
+def test_a_normaliser_inside_the_agent_is_pooled():
+    assert [ending.result for ending in in_ranks(2, pool_a_submodule)] == [[2, 2, 4]] * 2
 
 
 def train_where_only_one_is_paid():

@@ -56,7 +56,7 @@ def test_a_full_disk_keeps_the_weights(capsys):
     assert result.returncode == 0, result.stderr
 
     (folder,) = Path("replay").iterdir()
-    assert result.stderr.count("The replay buffer is not saved (No space left") == 1
+    assert result.stderr.count("The replay buffer is not saved any more (No space left") == 1
     assert (summary_of(folder)["status"], checkpoint_of(folder)["global_step"]) == ("finished", 1536)
     ppo_replay.train(ppo_replay.Args(resume=str(folder), env_id="own_task.py:Wide", total_timesteps=2048))
     assert "with an empty replay buffer" in capsys.readouterr().err
