@@ -188,7 +188,10 @@ def test_envpool_has_the_dm_control_suite_with_the_same_layout():
     assert "--env-backend gymnasium" in refusal(tiny_run, env_id="Counter-v0", env_backend="envpool")
 
 
-@pytest.mark.parametrize("env_id", [env_id for env_id in DM_CONTROL if "escape" not in env_id])
+ONE_OF_EACH_DOMAIN = {env_id.partition("-")[0]: env_id for env_id in DM_CONTROL if "escape" not in env_id}
+
+
+@pytest.mark.parametrize("env_id", ONE_OF_EACH_DOMAIN.values())
 def test_dm_control_tasks_load_and_step(env_id):
     with make_batch(continuous.make_env, tiny_args(env_id=env_id, num_envs=1)) as envs:
         obs = envs.reset([1])

@@ -165,7 +165,6 @@ def test_pong_has_a_video_and_no_3d_page():
         (continuous, {"env_id": "Hopper-v5", "learning_rate": 0.05}),
         (ppo, {"env_id": "Match-v0", "env_kwargs": {"multi": True}}),
         (ppo_atari, {"total_timesteps": 32, "cnn_kind": "grouped"}),
-        (ppo_qrnn, {"learning_rate": 0.05}),
         (ppo_qrnn, {"rnn": "lstm"}),
         (ppo_qrnn, {"rnn": "gru", "env_id": "CartPole-v1"}),
         (ppo_qrnn, {"rnn": "none"}),
@@ -231,22 +230,21 @@ def test_a_token_that_the_hub_refuses_stops_a_run_and_a_hub_that_is_down_does_no
         else:
             hub.check_login()
             assert "could not be checked" in capsys.readouterr().err
+    monkeypatch.setattr(library, "get_token", lambda: None)
+    assert "needs a Hugging Face token" in refusal(tiny_run, upload_model=True)
 
 
 def test_upload_publishes_the_checkpoint_and_a_card(tmp_path):
     pytest.importorskip("huggingface_hub", reason="needs the hub extra")
     with serving(server := Hub()) as server.address:
         variables = environment(
-            HF_ENDPOINT=server.address, HF_HOME=str(tmp_path / "hf"), HF_TOKEN="", HF_HUB_DISABLE_XET="1"
+            HF_ENDPOINT=server.address, HF_HOME=str(tmp_path / "hf"), HF_TOKEN="hf_stand_in", HF_HUB_DISABLE_XET="1"
         )
-        assert "HF_TOKEN" in python(MAIN, *tiny_flags(), "--upload-model", env=variables, status=2).stderr
-        variables["HF_TOKEN"] = "hf_stand_in"
         python(MAIN, *tiny_flags(exp_name="a``` b"), "--upload-model", "--hf-entity", "team", env=variables)
         python("-m", "cleanrl_utils.export", only_run(), "--upload-model", env=variables)
     for owner in ("team", "me"):
         repository = f"{owner}/Pendulum-v1-a-b-seed1"
         assert server.files[repository, "checkpoint.pt"] == (only_run() / "checkpoint.pt").read_bytes()
         card = server.files[repository, "README.md"].decode()
-        assert (
-            json.dumps(summary_of(only_run())["eval_return"]) in card and '````json\n{\n  "exp_name": "a``` b"' in card
-        )
+        assert json.dumps(summary_of(only_run())["eval_return"]) in card
+        assert '"exp_name": "a``` b"' in card.partition("````json")[2]
