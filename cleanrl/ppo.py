@@ -10,12 +10,15 @@ Repeat:
     python cleanrl/ppo.py --env-id CartPole-v1
 
 This file adds to the paper, each under a flag:
+    - action masks: an illegal choice gets no probability (Huang and Ontanon 2020, arXiv 2006.14171)
     - a bootstrap at time limits, and advantages estimated again in every epoch
     - normalised observations, rewards, advantages, gradients and hidden layers
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -24,11 +27,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cleanrl_utils.script import Addition, Inherited, Network, NewAddition, rules
+from cleanrl_utils.script import Addition, Inherited, Network, rules
 from cleanrl_utils.script import ScriptArgs, exit_on_error, parse_args, prepared
-from cleanrl_utils.script import Envs, Factory, flatten, load_env, make_batch, without_idle
+from cleanrl_utils.script import Envs, Factory, choices_of, flatten, load_env, make_batch, without_idle
 from cleanrl_utils.script import place
-from cleanrl_utils.script import ActorInputs, Checkpoint, TrainedPolicy, load_checkpoint, stored_args, stored_spaces
+from cleanrl_utils.script import ActorInputs, Checkpoint, TrainedPolicy
+from cleanrl_utils.script import load_checkpoint, load_part, stored_args, stored_spaces
 from cleanrl_utils.script import Callback, Run, Summary
 
 
@@ -57,15 +61,16 @@ class Args(ScriptArgs):
     activation: Network[Literal["silu", "tanh", "relu", "elu"]] = "silu"  # the hidden layers' non-linearity
 
     # Our additions
+    mask_actions: Addition[bool] = True  # apply the environment's action mask, if it has one
     bootstrap_truncation: Addition[bool] = True  # at a time limit, go on with the last observation's value
     recompute_gae: Addition[bool] = True  # estimate the advantages again before every epoch
-    norm_adv: Addition[rules.MinibatchSwitch] = True  # standardise the advantages of each minibatch
+    norm_adv: Addition[bool] = True  # standardise the advantages
     max_grad_norm: Addition[rules.Limit] = 0.5  # longer gradients are scaled down to this norm
     clip_vloss: Addition[bool] = False  # also clip the change in value to --clip-coef
     target_kl: Addition[rules.PositiveFloat | None] = None  # end an update after an epoch whose KL passes this
     norm_obs: Addition[Inherited[bool]] = True  # standardise observations by their running mean and variance
-    norm_reward: Addition[bool] = True  # divide rewards by the running deviation of the discounted return
-    centre_rewards: NewAddition[bool] = True  # and first subtract their mean, while all episodes are equally long
+    norm_reward: Addition[bool] = True  # divide rewards by the usual deviation of the discounted return
+    centre_rewards: Addition[bool] = True  # and first lower every value by that of an average state
     layer_norm: Addition[Inherited[bool]] = True  # normalise each hidden layer
 
 
@@ -76,7 +81,155 @@ def make_env(args: Args) -> gym.Env:
     """One environment, with its observation as a flat vector (a Discrete one becomes one-hot)."""
     env = load_env(args, actions=(gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary))
     # Add your own wrappers here.
-    return flatten(env, args)
+    return flatten(env, args, mask_actions=args.mask_actions)
+
+
+# Scales: one set of defaults has to serve observations and rewards in any unit
+
+
+class ObsNormalizer(nn.Module):
+    """(obs - mean) / deviation, by all observations so far. An entry that has never changed comes out as 0."""
+
+    def __init__(self, shape: tuple[int, ...], enabled: bool) -> None:
+        super().__init__()
+        self.enabled = enabled
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.var = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.std = nn.Buffer(torch.full_like(self.var, math.inf), persistent=False)
+        self.register_load_state_dict_post_hook(ObsNormalizer.set_std)
+
+    def forward(self, obs: Tensor) -> Tensor:  # [batch, *shape]
+        return ((obs - self.mean) / self.std).clamp(-10, 10).float() if self.enabled else obs.float()
+
+    def learn(self, obs: np.ndarray) -> None:  # [envs, *shape]
+        """Add a batch to the moments (Chan et al. 1979), in NumPy, which is faster at such small arrays."""
+        if not self.enabled:
+            return
+        count, mean, var = self.count.numpy(), self.mean.numpy(), self.var.numpy()  # views of the buffers
+        if count == 0:
+            mean[...] = obs[0]  # keeps the offsets small, and so the variance precise
+        limit = 30 * self.std.numpy()  # or one freak number would own the variance for the rest of the run
+        offsets = np.maximum(np.minimum(obs - mean, limit), -limit)
+        total = float(count) + len(obs)
+        shift = offsets.sum(0) / total
+        var[...] = (var * count + np.square(offsets).sum(0)) / total - np.square(shift)
+        mean += shift
+        count[...] = total
+        self.set_std()
+
+    def set_std(self, *_: Any) -> None:
+        """No epsilon, which would assume a unit. A spread that is only the mean's rounding is no change."""
+        std = np.sqrt(self.var.numpy())
+        self.std.numpy()[...] = np.where(std > 1e-12 * np.abs(self.mean.numpy()), std, math.inf)
+
+
+class RecentMedian(nn.Module):
+    """The median of the last 50 numbers. Unlike a mean, it cannot be owned by one of them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.numbers = nn.Buffer(torch.zeros(50, dtype=torch.float64))
+        self.count = nn.Buffer(torch.tensor(0))
+
+    def add(self, number: float) -> None:
+        self.numbers[self.count % len(self.numbers)] = number
+        self.count.add_(1)
+
+    def forward(self) -> float:
+        return self.numbers[: self.count].median().item() if self.count else 0.0
+
+
+class RewardScaler(nn.Module):
+    """r' = (r - c * leak) / scale, with leak = 1 - gamma * (1 - terminated), so that values are near 1 on any task.
+
+    The leaks of any future, discounted, add up to 1. So every value falls by the same c, whether episodes end or not,
+    and the best policy stays as it is (Ng et al. 1999). To subtract the mean reward would put a price on living.
+    """
+
+    def __init__(self, gamma: float, offset: Callable[[np.ndarray], float] | None) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.offset = offset  # from a rollout's rewards to what c takes out of each; with None, c is 0
+        self.level = RecentMedian()  # c, the value of an average state
+        self.spread = RecentMedian()  # the deviation of the discounted return within a rollout
+        self.scale = 1.0
+
+    def forward(self, rewards: np.ndarray, leaks: np.ndarray) -> np.ndarray:
+        return (rewards - self.level() * leaks) / self.scale
+
+    def learn(self, rewards: np.ndarray, terminated: np.ndarray, ended: np.ndarray, idle: np.ndarray) -> np.ndarray:
+        """Learn from a rollout, and return its scaled rewards. All are [steps, envs]."""
+        leaks = np.where(idle, 0.0, 1 - self.gamma * ~terminated)
+        mean_leak = leaks[~idle].mean() or 1 / len(leaks)  # at gamma = 1, nothing leaks until an episode terminates
+        self.level.add(self.offset(rewards[~idle]) / mean_leak if self.offset else 0.0)
+        returns = rewards - self.level() * leaks
+        for t in range(1, len(returns)):
+            returns[t] += self.gamma * returns[t - 1] * ~ended[t - 1]
+        spread = float(returns[~idle].std())
+        if spread > 1e-12 * abs(self.level()):  # a rollout with nothing but c says nothing of the unit
+            self.spread.add(spread)
+        self.scale = max(self.spread(), spread / 10) or 1.0  # a freak reward shrinks its own rollout, and no other
+        return self(rewards, leaks)
+
+
+def needless_offset(rewards: np.ndarray) -> float:
+    """The mean, but for some of a negative one. While steps cost, untried states look better, and get explored."""
+    mean = float(rewards.mean())
+    deviation = float(rewards.std())
+    is_constant = deviation <= 1e-12 * abs(mean)
+    return mean + min(max(0.0, -mean), math.inf if is_constant else 3 * deviation)
+
+
+# The action distribution
+
+
+class Categorical(nn.Module):
+    """The distribution of discrete actions: a softmax for each part. A Discrete action has one part.
+
+    Its methods take what `forward` returns, called the outputs: a logit for each choice, part after part.
+    """
+
+    def __init__(self, space: gym.Space) -> None:
+        super().__init__()
+        first, counts = (torch.from_numpy(column) for column in choices_of(space))
+        self.size = int(counts.sum())  # how many numbers the actor has to give
+        self.first = nn.Buffer(first.view(space.shape or ()), persistent=False)  # each part's lowest action
+        self.places = nn.Buffer(counts.cumsum(0) - counts, persistent=False)  # where each part's logits start
+        self.blocks = [(len(list(parts)), choices) for choices, parts in groupby(counts.tolist())]
+
+    def forward(self, logits: Tensor, legal: Tensor | None = None) -> Tensor:  # [..., size]
+        """exp(-1e9) is exactly 0: an illegal choice is never drawn, adds no entropy and gets no gradient."""
+        return logits if legal is None else logits.where(legal, -1e9)
+
+    def split(self, outputs: Tensor) -> list[Tensor]:  # -> each [..., parts, choices]
+        """Neighbouring parts with equally many choices form one block, so that nothing is padded."""
+        pieces = outputs.split([parts * choices for parts, choices in self.blocks], -1)
+        return [piece.unflatten(-1, block) for piece, block in zip(pieces, self.blocks)]
+
+    def log_softmax(self, outputs: Tensor) -> Tensor:  # -> [..., size]
+        if len(self.places) == 1:
+            return outputs.log_softmax(-1)
+        return torch.cat([block.log_softmax(-1).flatten(-2) for block in self.split(outputs)], -1)
+
+    def sample(self, outputs: Tensor) -> Tensor:  # -> [..., parts]
+        """With Gumbel noise on the logits, the largest is a draw from their softmax."""
+        return self.mode(outputs - torch.empty_like(outputs).exponential_().log())
+
+    def mode(self, outputs: Tensor) -> Tensor:  # -> [..., parts]
+        return torch.cat([block.argmax(-1) for block in self.split(outputs)], -1)
+
+    def log_prob(self, actions: Tensor, outputs: Tensor) -> Tensor:  # -> [...]
+        """The parts are drawn independently, so their log-probabilities add, and so do their entropies."""
+        return self.log_softmax(outputs).gather(-1, actions + self.places).sum(-1)
+
+    def entropy(self, outputs: Tensor) -> Tensor:  # -> [...]
+        """H = -sum_j p_j log p_j."""
+        log_probs = self.log_softmax(outputs)
+        return -(log_probs.exp() * log_probs).sum(-1)
+
+    def to_env(self, actions: Tensor) -> Tensor:  # [batch, parts] -> [batch, *shape]
+        return actions.view(-1, *self.first.shape) + self.first
 
 
 # Agent
@@ -100,40 +253,25 @@ def make_mlp(inputs: int, outputs: int, output_gain: float, args: Args) -> nn.Se
 
 
 class Agent(nn.Module):
-    """The policy is a softmax over the actor's outputs, the logits. A Discrete action has one part: parts = 1."""
+    """The actor says what to do in a state, and the critic how much reward to expect from there."""
 
-    def __init__(self, observation_space: gym.spaces.Box, action_space: Any, args: Args) -> None:
+    def __init__(self, observation_space: gym.spaces.Box, action_space: gym.Space, args: Args) -> None:
         super().__init__()
-        self.missing, self.start = action_layout(action_space)
+        self.distribution = Categorical(action_space)
         seen = ActorInputs(observation_space, args.critic_only_keys)  # by default, all of the observation
         self.critic = make_mlp(observation_space.shape[0], 1, 1.0, args)
-        self.actor = seen.before(make_mlp(seen.size, self.missing.numel(), 0.01, args))  # starts near uniform
+        self.actor = seen.before(make_mlp(seen.size, self.distribution.size, 0.01, args))  # starts near uniform
 
-    def act(self, obs: Tensor) -> Tensor:  # [batch, obs_size] -> [batch, parts]
-        return categorical_sample(self.get_logits(obs))
-
-    def get_logits(self, obs: Tensor) -> Tensor:  # [batch, obs_size] -> [batch, parts, choices]
-        return split_into_parts(self.actor(obs), self.missing)
+    def get_outputs(self, obs: Tensor, legal: Tensor | None = None) -> Tensor:  # [..., obs_size] -> [..., choices]
+        return self.distribution(self.actor(obs), legal)
 
     def get_value(self, obs: Tensor) -> Tensor:  # [..., obs_size] -> [...]
         return self.critic(obs).squeeze(-1)
 
-    def to_env(self, actions: Tensor) -> Tensor:  # [batch, parts] -> [batch, *action shape]
-        return actions.view(-1, *self.start.shape) + self.start
-
-
-def categorical_sample(logits: Tensor) -> Tensor:  # [..., choices] -> [...]
-    probabilities = logits.softmax(-1).reshape(-1, logits.shape[-1])
-    return torch.multinomial(probabilities, 1).view(logits.shape[:-1])
-
-
-def categorical_log_prob(actions: Tensor, logits: Tensor) -> Tensor:  # [...], [..., choices] -> [...]
-    return logits.log_softmax(-1).gather(-1, actions.unsqueeze(-1)).squeeze(-1)
-
-
-def categorical_entropy(logits: Tensor) -> Tensor:  # [..., choices] -> [...]
-    """H = -sum_j p_j log p_j."""
-    return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
+    def act(self, obs: Tensor, legal: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions drawn from the policy, and the outputs that they were drawn from."""
+        outputs = self.get_outputs(obs, legal)
+        return self.distribution.sample(outputs), outputs
 
 
 # Rollout
@@ -141,51 +279,56 @@ def categorical_entropy(logits: Tensor) -> Tensor:  # [..., choices] -> [...]
 
 class Rollout(NamedTuple):
     obs: Tensor  # [steps + 1, envs, obs_size]  the last row is where the next rollout starts
+    legal: Tensor  # [steps, envs, choices]  all true, unless the environment has a mask
     actions: Tensor  # [steps, envs, parts]
-    rewards: Tensor  # [steps, envs]
+    outputs: Tensor  # [steps, envs, choices]
+    rewards: Tensor  # [steps, envs]  scaled
     terminated: Tensor  # [steps, envs]
     truncated: Tensor  # [steps, envs]
     final_obs: Tensor  # [time limits, obs_size]  the true last observation of each truncated episode
-    final_index: Tensor  # [time limits]  where each belongs in a flattened [steps, envs]
-    idle: Tensor | None = None  # [steps, envs]  where a user's VectorEnv only reset, which is nothing to learn from
+    idle: Tensor  # [steps, envs]  where a user's VectorEnv only reset, which is nothing to learn from
 
 
 @torch.no_grad()
 def collect_rollout(
-    agent: Agent, envs: Envs, start: Tensor, normalizer: "ObsNormalizer", reward_scaler: "RewardScaler", args: Args
+    agent: Agent, envs: Envs, start: Tensor, normalizer: ObsNormalizer, reward_scaler: RewardScaler, args: Args
 ) -> Rollout:
-    """Act for `num_steps` steps. Only the actor runs here; values and log-probabilities come later, in one batch."""
+    """Act for `num_steps` steps. Only the actor runs here; the values come later, in one batch."""
     device = start.device
-    shape = (args.num_steps, args.num_envs)
     obs = [start]
-    actions = []
     final_obs = [start[:0]]
-    rewards = np.zeros(shape)
-    terminated = np.zeros(shape, bool)
-    truncated = np.zeros(shape, bool)
-    idle = np.zeros(shape, bool)
+    choices = []
+    rewards = np.zeros((args.num_steps, args.num_envs))
+    terminated, truncated, idle = np.zeros((3, *rewards.shape), bool)
+    legal = torch.ones(*rewards.shape, agent.distribution.size, dtype=torch.bool, device=device)
     for t in range(args.num_steps):
-        actions.append(agent.act(obs[t]))
-        step = envs.step(agent.to_env(actions[t]).cpu().numpy())
+        if envs.legal is not None:
+            legal[t] = torch.from_numpy(envs.legal)
+        actions, outputs = agent.act(obs[t], legal[t])
+        step = envs.step(agent.distribution.to_env(actions).cpu().numpy())
+        choices.append((actions, outputs))
         rewards[t] = step.reward
         terminated[t] = step.terminated
         truncated[t] = step.truncated
         idle[t] = envs.idle
-        obs.append(normalizer(step.obs, learn=True).to(device))
+        normalizer.learn(step.obs)
+        obs.append(normalizer(torch.from_numpy(step.obs)).to(device))
         if step.truncated.any():
-            final_obs.append(normalizer(step.final_obs[step.truncated]).to(device))
+            final_obs.append(normalizer(torch.from_numpy(step.final_obs[step.truncated])).to(device))
     if not args.bootstrap_truncation:
         terminated |= truncated
     if args.norm_reward:
-        rewards = reward_scaler(rewards, terminated | truncated, terminated)
+        rewards = reward_scaler.learn(rewards, terminated, terminated | truncated, idle)
+    actions, outputs = (torch.stack(column) for column in zip(*choices))
     return Rollout(
         obs=torch.stack(obs),
-        actions=torch.stack(actions),
+        legal=legal,
+        actions=actions,
+        outputs=outputs,
         rewards=torch.tensor(rewards, dtype=torch.float32, device=device),
         terminated=torch.tensor(terminated, device=device),
         truncated=torch.tensor(truncated, device=device),
         final_obs=torch.cat(final_obs),
-        final_index=torch.tensor(np.flatnonzero(truncated), device=device),
         idle=torch.tensor(idle, device=device),
     )
 
@@ -219,16 +362,29 @@ def compute_gae(
 
 
 @torch.no_grad()
-def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
+def estimate_advantages(get_value: Callable, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
     """The advantages and the values that they rest on, both [batch], by the critic as it is now."""
-    values = agent.get_value(rollout.obs)
+    values = get_value(rollout.obs)
     next_values = values[1:].clone()
     # After a time limit the next row holds a new episode, so the old one's future is valued from its last observation.
-    next_values.view(-1)[rollout.final_index] = agent.get_value(rollout.final_obs)
+    next_values[rollout.truncated] = get_value(rollout.final_obs)
     advantages = compute_gae(
         rollout.rewards, values[:-1], next_values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda
     )
     return advantages.flatten(), values[:-1].flatten()
+
+
+def standardised(advantages: Tensor, whole_batch: Tensor) -> Tensor:
+    """Not by each minibatch, where a rare large advantage would set the scale, and so shrink itself."""
+    return (advantages - whole_batch.mean()) / (whole_batch.std(correction=0) + 1e-8)
+
+
+def advantage_metrics(advantages: Tensor, returns: Tensor) -> dict[str, Tensor]:
+    squares = (advantages - advantages.mean()).square()
+    return {
+        "losses/explained_variance": 1 - squares.mean() / returns.var(correction=0),
+        "charts/top_advantage_share": (squares.max() / squares.sum()).nan_to_num(),
+    }
 
 
 # Loss
@@ -236,32 +392,12 @@ def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Ten
 
 class Batch(NamedTuple):
     obs: Tensor  # [batch, obs_size]
+    legal: Tensor  # [batch, choices]  so that the loss sees the distribution that acted
     actions: Tensor  # [batch, parts]
     log_probs: Tensor  # [batch]  this and the next are as they were in the rollout
     values: Tensor  # [batch]
     advantages: Tensor  # [batch]
     returns: Tensor  # [batch]  the critic's targets
-
-
-def ppo_loss(agent: Agent, batch: Batch, clip_coef: float, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """L = -min(r A, clip(r, 1 - eps, 1 + eps) A) + c_vf (V - R)^2 / 2 - c_ent H, with r = pi(a) / pi_old(a)."""
-    logits = agent.get_logits(batch.obs)
-    values = agent.get_value(batch.obs)
-    entropy = categorical_entropy(logits).sum(-1)
-    log_ratio = categorical_log_prob(batch.actions, logits).sum(-1) - batch.log_probs
-    ratio = log_ratio.exp()
-    advantages = batch.advantages
-    if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-
-    # The pessimistic minimum: a sample stops pulling once its ratio has moved far enough in the helpful direction.
-    policy_loss = -torch.min(ratio * advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantages)
-    value_loss = 0.5 * (values - batch.returns).square()
-    if args.clip_vloss:
-        clipped_values = batch.values + (values - batch.values).clamp(-clip_coef, clip_coef)
-        value_loss = torch.max(value_loss, 0.5 * (clipped_values - batch.returns).square())
-    loss = (policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy).mean()
-    return loss, loss_metrics(policy_loss, value_loss, entropy, log_ratio, clip_coef)
 
 
 @torch.no_grad()
@@ -279,29 +415,53 @@ def loss_metrics(
     }
 
 
+def ppo_loss(agent: Agent, batch: Batch, clip_coef: float, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """L = -min(r A, clip(r, 1 - eps, 1 + eps) A) + c_vf (V - R)^2 / 2 - c_ent H, with r = pi(a) / pi_old(a)."""
+    outputs = agent.get_outputs(batch.obs, batch.legal)
+    values = agent.get_value(batch.obs)
+    entropy = agent.distribution.entropy(outputs)
+    log_ratio = agent.distribution.log_prob(batch.actions, outputs) - batch.log_probs
+    ratio = log_ratio.exp()
+
+    # The pessimistic minimum: a sample stops pulling once its ratio has moved far enough in the helpful direction.
+    policy_loss = -torch.min(ratio * batch.advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * batch.advantages)
+    value_loss = 0.5 * (values - batch.returns).square()
+    if args.clip_vloss:
+        clipped_values = batch.values + (values - batch.values).clamp(-clip_coef, clip_coef)
+        value_loss = torch.max(value_loss, 0.5 * (clipped_values - batch.returns).square())
+    loss = (policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy).mean()
+    return loss, loss_metrics(policy_loss, value_loss, entropy, log_ratio, clip_coef)
+
+
 # Update
+
+
+def mean_metrics(history: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {tag: torch.stack([row[tag] for row in history]).mean() for tag in history[0]}
 
 
 def update(
     agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, clip_coef: float, args: Args
 ) -> dict[str, Tensor]:
     """Make `update_epochs` passes over a rollout, and return the last pass's metrics."""
-    with torch.no_grad():
-        obs = rollout.obs[:-1].flatten(0, 1)
-        actions = rollout.actions.flatten(0, 1)
-        log_probs = categorical_log_prob(actions, agent.get_logits(obs)).sum(-1)
-    advantages, values = estimate_advantages(agent, rollout, args)
-    batch = Batch(obs, actions, log_probs, values, advantages, advantages + values)
-    explained_variance = 1 - advantages.var(correction=0) / batch.returns.var(correction=0)
+    obs, legal, actions = (column.flatten(0, 1) for column in (rollout.obs[:-1], rollout.legal, rollout.actions))
+    log_probs = agent.distribution.log_prob(rollout.actions, rollout.outputs).flatten()
+    real = ~rollout.idle.flatten()
+    advantages, first_values = estimate_advantages(agent.get_value, rollout, args)
+    returns = advantages + first_values
+    charts = advantage_metrics(advantages, returns)
 
     for epoch in range(args.update_epochs):
         if epoch > 0 and args.recompute_gae:  # the critic has just improved, so its advantages have too
-            advantages, values = estimate_advantages(agent, rollout, args)
-            batch = batch._replace(advantages=advantages, returns=advantages + values)
-        history = []
+            advantages, values = estimate_advantages(agent.get_value, rollout, args)
+            returns = advantages + values
+        weights = standardised(advantages, advantages[real]) if args.norm_adv else advantages
+        batch = Batch(obs, legal, actions, log_probs, first_values, weights, returns)
         order = without_idle(torch.randperm(args.batch_size, device=obs.device), rollout.idle)
+        history = []
         for indices in order.tensor_split(args.num_minibatches):
-            loss, metrics = ppo_loss(agent, Batch(*[column[indices] for column in batch]), clip_coef, args)
+            minibatch = Batch(*[column.index_select(0, indices) for column in batch])
+            loss, metrics = ppo_loss(agent, minibatch, clip_coef, args)
             optimizer.zero_grad()
             loss.backward()
             metrics["losses/grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
@@ -309,8 +469,7 @@ def update(
             history.append(metrics)
         if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
             break
-    metrics = {tag: torch.stack([row[tag] for row in history]).mean() for tag in history[0]}
-    return metrics | {"losses/explained_variance": explained_variance}
+    return charts | mean_metrics(history)
 
 
 def anneal(optimizer: torch.optim.Optimizer, remaining: float, args: Args) -> float:
@@ -325,26 +484,24 @@ def anneal(optimizer: torch.optim.Optimizer, remaining: float, args: Args) -> fl
 class Policy(TrainedPolicy):
     """A trained agent as users see it: raw observations in, the environment's actions out, nothing learning."""
 
-    def __init__(self, agent: Agent, normalizer: dict[str, Any], norm_obs: bool) -> None:
+    def __init__(self, agent: Agent, normalizer: ObsNormalizer) -> None:
         super().__init__()
         self.agent = agent
-        self.norm_obs = norm_obs
-        self.mean = nn.Buffer(normalizer["mean"])
-        self.std = nn.Buffer((normalizer["var"] + 1e-8).sqrt())
+        self.normalizer = normalizer
 
-    def forward(self, obs: Tensor, deterministic: bool = True) -> Tensor:  # [batch, obs_size] -> [batch, *shape]
-        if self.norm_obs:
-            obs = ((obs - self.mean) / self.std).clamp(-10, 10)
-        logits = self.agent.get_logits(obs.float())
-        return self.agent.to_env(logits.argmax(-1) if deterministic else categorical_sample(logits))
+    def forward(self, obs: Tensor, deterministic: bool = True, legal: Tensor | None = None) -> Tensor:
+        distribution = self.agent.distribution
+        outputs = self.agent.get_outputs(self.normalizer(obs), legal)
+        return distribution.to_env(distribution.mode(outputs) if deterministic else distribution.sample(outputs))
 
 
 def load_policy(checkpoint: Checkpoint | str | Path) -> Policy:
     checkpoint = load_checkpoint(checkpoint)
     args = stored_args(Args, checkpoint)
-    agent = Agent(*stored_spaces(checkpoint), args)
-    agent.load_state_dict(checkpoint["agent"])
-    return Policy(agent, checkpoint["obs_normalizer"], args.norm_obs).ready(checkpoint)
+    observation_space, action_space = stored_spaces(checkpoint)
+    agent = load_part(Agent(observation_space, action_space, args), checkpoint, "agent")
+    normalizer = load_part(ObsNormalizer(observation_space.shape, args.norm_obs), checkpoint, "obs_normalizer")
+    return Policy(agent, normalizer).ready(checkpoint)
 
 
 # Training
@@ -357,152 +514,22 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
         device = place(agent, args, envs.device)  # a GPU or several threads, if the work is large enough to gain
         optimizer = torch.optim.Adam(agent.parameters(), eps=1e-5, fused=True)
         normalizer = ObsNormalizer(envs.observation_space.shape, args.norm_obs)
-        reward_scaler = RewardScaler(args.num_envs, args.gamma, args.centre_rewards)
+        reward_scaler = RewardScaler(args.gamma, needless_offset if args.centre_rewards else None)
         state = {"agent": agent, "optimizer": optimizer, "obs_normalizer": normalizer, "reward_scaler": reward_scaler}
 
         with Run(args, __file__, envs, state, make_env, load_policy, callback) as run:
-            run.name_additions(centre_rewards=args.norm_reward)
-            obs = normalizer(envs.reset(run.env_seeds), learn=True).to(device)
+            first_obs = envs.reset(run.env_seeds)
+            normalizer.learn(first_obs)
+            obs = normalizer(torch.from_numpy(first_obs)).to(device)
+            run.name_additions(mask_actions=envs.legal is not None, centre_rewards=args.norm_reward)
             for iteration in run.iterations:
                 remaining = 1 - iteration / args.num_iterations
                 clip_coef = anneal(optimizer, remaining, args)
                 rollout = collect_rollout(agent, envs, obs, normalizer, reward_scaler, args)
                 obs = rollout.obs[-1]
-                metrics = update(agent, optimizer, rollout, clip_coef, args)
-                run.end_iteration(metrics)  # logs, evaluates, saves and stops
+                charts = update(agent, optimizer, rollout, clip_coef, args)
+                run.end_iteration(charts)  # logs, evaluates, saves and stops
     return run.summary
-
-
-# ======================================================================================================================
-# PPO ends here. The rest is optional, and a flag turns each part on or off.
-# ======================================================================================================================
-
-
-# Additions: putting observations and rewards on one scale
-
-
-class RunningMoments:
-    """The mean and variance of all rows seen so far, by Welford's method, a batch at a time."""
-
-    def __init__(self, shape: tuple[int, ...] = ()) -> None:
-        self.mean = np.zeros(shape)
-        self.var = np.ones(shape)
-        self.count = 0
-
-    def update(self, rows: np.ndarray) -> None:
-        total = self.count + len(rows)
-        if self.count == 0:
-            self.mean = rows.mean(0, dtype=np.float64)  # keeps the offsets small, and so the variance precise
-        offsets = rows - self.mean
-        self.mean = self.mean + offsets.sum(0) / total
-        self.var = (self.var * self.count + (offsets * (rows - self.mean)).sum(0)) / total
-        self.count = total
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"mean": torch.tensor(self.mean), "var": torch.tensor(self.var), "count": self.count}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.mean = state["mean"].numpy()
-        self.var = state["var"].numpy()
-        self.count = state["count"]
-
-
-class ObsNormalizer(RunningMoments):
-    """Standardises observations. One serves all environments, and it works on their whole batch."""
-
-    def __init__(self, shape: tuple[int, ...], enabled: bool) -> None:
-        super().__init__(shape)
-        self.enabled = enabled
-
-    def __call__(self, obs: np.ndarray, learn: bool = False) -> Tensor:  # [envs, obs_size]
-        if self.enabled:
-            if learn:
-                self.update(obs)
-            obs = ((obs - self.mean) / np.sqrt(self.var + 1e-8)).clip(-10, 10)
-        return torch.from_numpy(obs.astype(np.float32))
-
-
-class RewardScaler(RunningMoments):
-    """Divides rewards by the deviation of the discounted return, so that values are near 1 on any task.
-
-    With `centre`, it first subtracts the mean reward. That leaves the best policy the same only while no episode can
-    end sooner than another: otherwise the mean is what it pays to stay alive, or costs.
-    """
-
-    def __init__(self, num_envs: int, gamma: float, centre: bool = False) -> None:
-        super().__init__()
-        self.gamma = gamma
-        self.centre = centre
-        self.discounted = np.zeros(num_envs)
-        self.ages = np.zeros(num_envs)  # steps into each environment's episode
-        self.rewards = RunningMoments()
-        self.level = 0.0  # the mean reward, once it is scaled
-        self.earliest_end = math.inf  # the length of the shortest episode that terminated
-        self.longest = 0.0
-
-    @property
-    def is_centring(self) -> bool:
-        return self.centre and self.earliest_end >= self.longest
-
-    def __call__(self, rewards: np.ndarray, ended: np.ndarray, terminated: np.ndarray | None = None) -> np.ndarray:
-        """All are [steps, envs]."""
-        if self.is_centring:
-            self.measure_episodes(ended, ended if terminated is None else terminated)
-        self.rewards.update(rewards.ravel())
-        offset = self.needless_offset() if self.is_centring else 0.0
-        returns = np.empty_like(rewards)
-        for t, reward in enumerate(rewards - offset):
-            returns[t] = self.gamma * self.discounted + reward
-            self.discounted = np.where(ended[t], 0.0, returns[t])
-        self.update(returns.ravel())
-        if not self.centre:  # the usual form, whose two constants assume that rewards are near 1
-            return (rewards / np.sqrt(self.var + 1e-8)).clip(-10, 10)
-        mean = self.rewards.mean
-        scale = np.sqrt(self.var + (1e-9 * mean) ** 2) or 1.0
-        self.level = float((mean - offset) / scale)
-        return ((rewards - mean) / scale).clip(-10, 10) + self.level
-
-    def needless_offset(self) -> float:
-        """The mean, but for some of a negative one. While steps cost, untried states look better, and get explored."""
-        mean = float(self.rewards.mean)
-        deviation = math.sqrt(self.rewards.var)
-        is_constant = deviation <= 1e-9 * abs(mean)
-        return mean + min(max(0.0, -mean), math.inf if is_constant else 3 * deviation)
-
-    def measure_episodes(self, ended: np.ndarray, terminated: np.ndarray) -> None:
-        ages = np.empty(ended.shape)
-        for t in range(len(ended)):
-            ages[t] = self.ages + 1
-            self.ages = np.where(ended[t], 0, ages[t])
-        self.longest = float(ages.max(initial=self.longest))
-        self.earliest_end = float(ages[terminated].min(initial=self.earliest_end))
-
-    def state_dict(self) -> dict[str, Any]:
-        lengths = [self.earliest_end, self.longest]
-        return super().state_dict() | {"rewards": self.rewards.state_dict(), "lengths": lengths}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        if "rewards" in state:  # an older run has not kept these
-            self.rewards.load_state_dict(state["rewards"])
-            self.earliest_end, self.longest = state["lengths"]
-
-
-# Actions of several parts: MultiDiscrete and MultiBinary
-
-
-def action_layout(space: Any) -> tuple[Tensor, Tensor]:
-    """Two buffers: which of [parts, choices] do not exist, and the number of each part's first choice."""
-    if isinstance(space, gym.spaces.MultiBinary):
-        space = gym.spaces.MultiDiscrete(np.full(space.shape, 2))
-    counts = torch.tensor(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec)
-    missing = torch.arange(int(counts.max())) >= counts.reshape(-1, 1)
-    return nn.Buffer(missing), nn.Buffer(torch.tensor(space.start).long())
-
-
-def split_into_parts(outputs: Tensor, missing: Tensor) -> Tensor:  # [batch, outputs] -> [batch, parts, choices]
-    """Each part is drawn from its own softmax. One with fewer choices than the others is padded, with no chance."""
-    return outputs.view(-1, *missing.shape).masked_fill(missing, -1e9)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ This file adds to the paper, each under a flag:
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -26,18 +27,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cleanrl_utils.script import Addition, Hardware, Inherited, Network, Variant, rules
+from cleanrl import variants  # all are off by default, and then its calls change nothing
+from cleanrl_utils.script import Addition, Hardware, Inherited, Network, rules
 from cleanrl_utils.script import PixelArgs, exit_on_error, parse_args, prepared
-from cleanrl_utils.script import Factory
-from cleanrl_utils.script import AtariEnvs, stickiness
+from cleanrl_utils.script import AtariEnvs, Factory, choices_of, stickiness
 from cleanrl_utils.script import CompiledStep, choose_device, has_fast_bfloat16, place
-from cleanrl_utils.script import Checkpoint, TrainedPolicy, load_checkpoint, stored_args, stored_spaces
+from cleanrl_utils.script import Checkpoint, TrainedPolicy, load_checkpoint, load_part, stored_args, stored_spaces
 from cleanrl_utils.script import Callback, Run, Summary
 from cleanrl_utils.script import ranks  # for torchrun's processes. With one process, its calls change nothing.
 
 
 @dataclass(kw_only=True)
-class Args(PixelArgs):
+class Args(variants.LossFlags, PixelArgs):
     """PPO for Atari."""
 
     exp_name: str = Path(__file__).stem  # name of the experiment
@@ -71,15 +72,6 @@ class Args(PixelArgs):
     norm_obs: Addition[Inherited[bool]] = True  # subtract the running mean frame; without it, only scale to 0..1
     compile: Hardware[bool | None] = None  # torch.compile the update; by default off, as convolutions take the time
 
-    # Variants
-    barron_alpha_c: Variant[rules.BarronShape] = (2.0, 1.0)  # Barron's loss for values and advantages
-    advantage_scaled_clip: Variant[bool] = False  # widen each sample's clip range by its |advantage|
-    constraint: Variant[rules.Constraints] = ("clip",)  # what holds the policy back
-    kl_target: Variant[rules.PositiveFloat] = 0.01  # where the penalty of --constraint kl starts
-    kl_scale: Variant[rules.NonNegativeFloat] = 1.0  # the weight of that penalty
-    opt_clip: Variant[rules.PositiveFloat] = 0.1  # how far --constraint opt lets a raw output move
-    entropy_reward_scale: Variant[rules.NonNegativeFloat] = 0.0  # add the policy's entropy to the reward
-
 
 # Environments
 
@@ -105,6 +97,84 @@ def make_env(args: Args) -> gym.Env:
     return make_games(args, 1).single()
 
 
+# Scales
+
+
+class FrameScaler(nn.Module):
+    """From 0..255 to the network's input: 0..1, or with `centre` the difference from the mean frame so far.
+
+    A bright, still background drowns a ball of four pixels and drives ReLUs dead. Centring leaves only what moves.
+    """
+
+    def __init__(self, frame_shape: tuple[int, ...], centre: bool) -> None:
+        super().__init__()
+        self.centre = centre
+        self.unit = 64 if centre else 255
+        self.mean = nn.Buffer(torch.zeros(1, *frame_shape).to(memory_format=torch.channels_last))
+        self.count = nn.Buffer(torch.zeros(()))
+
+    def learn(self, frames: Tensor) -> None:
+        """Called between rollouts only, so that an update sees the same input as the rollout did."""
+        if self.centre:
+            self.mean.lerp_(frames.float().mean(0, keepdim=True), 1 / self.count.add_(1))
+
+    def forward(self, frames: Tensor, bfloat16: bool) -> Tensor:  # [batch, channels, height, width]
+        dtype = torch.bfloat16 if bfloat16 else torch.float32  # both hold whole grey levels exactly
+        frames = frames.to(dtype, memory_format=torch.channels_last, copy=True)  # the fastest layout for convolutions
+        return frames.sub_(self.mean.round().to(dtype)).div_(self.unit)
+
+
+# The action distribution
+
+
+class Categorical(nn.Module):
+    """The distribution of discrete actions: a softmax for each part. A Discrete action has one part.
+
+    Its methods take what `forward` returns, called the outputs: a logit for each choice, part after part.
+    """
+
+    def __init__(self, space: gym.Space) -> None:
+        super().__init__()
+        first, counts = (torch.from_numpy(column) for column in choices_of(space))
+        self.size = int(counts.sum())  # how many numbers the actor has to give
+        self.first = nn.Buffer(first.view(space.shape or ()), persistent=False)  # each part's lowest action
+        self.places = nn.Buffer(counts.cumsum(0) - counts, persistent=False)  # where each part's logits start
+        self.blocks = [(len(list(parts)), choices) for choices, parts in groupby(counts.tolist())]
+
+    def forward(self, logits: Tensor, legal: Tensor | None = None) -> Tensor:  # [..., size]
+        """exp(-1e9) is exactly 0: an illegal choice is never drawn, adds no entropy and gets no gradient."""
+        return logits if legal is None else logits.where(legal, -1e9)
+
+    def split(self, outputs: Tensor) -> list[Tensor]:  # -> each [..., parts, choices]
+        """Neighbouring parts with equally many choices form one block, so that nothing is padded."""
+        pieces = outputs.split([parts * choices for parts, choices in self.blocks], -1)
+        return [piece.unflatten(-1, block) for piece, block in zip(pieces, self.blocks)]
+
+    def log_softmax(self, outputs: Tensor) -> Tensor:  # -> [..., size]
+        if len(self.places) == 1:
+            return outputs.log_softmax(-1)
+        return torch.cat([block.log_softmax(-1).flatten(-2) for block in self.split(outputs)], -1)
+
+    def sample(self, outputs: Tensor) -> Tensor:  # -> [..., parts]
+        """With Gumbel noise on the logits, the largest is a draw from their softmax."""
+        return self.mode(outputs - torch.empty_like(outputs).exponential_().log())
+
+    def mode(self, outputs: Tensor) -> Tensor:  # -> [..., parts]
+        return torch.cat([block.argmax(-1) for block in self.split(outputs)], -1)
+
+    def log_prob(self, actions: Tensor, outputs: Tensor) -> Tensor:  # -> [...]
+        """The parts are drawn independently, so their log-probabilities add, and so do their entropies."""
+        return self.log_softmax(outputs).gather(-1, actions + self.places).sum(-1)
+
+    def entropy(self, outputs: Tensor) -> Tensor:  # -> [...]
+        """H = -sum_j p_j log p_j."""
+        log_probs = self.log_softmax(outputs)
+        return -(log_probs.exp() * log_probs).sum(-1)
+
+    def to_env(self, actions: Tensor) -> Tensor:  # [batch, parts] -> [batch, *shape]
+        return actions.view(-1, *self.first.shape) + self.first
+
+
 # Agent
 
 
@@ -117,16 +187,12 @@ def layer_init(layer: Any, gain: float = math.sqrt(2)) -> Any:
 
 def make_convolutions(kind: str, frame_shape: tuple[int, ...]) -> tuple[nn.Sequential, int]:
     """The convolutions for frames of [channels, height, width], and the number of features that they give."""
-    plan = {  # channels, kernel, stride, padding, groups
-        "normal": [(32, 8, 4, 0, 1), (64, 4, 2, 0, 1), (64, 3, 1, 0, 1)],
-        "large": [(32, 4, 2, 0, 1), (64, 4, 2, 0, 1), (128, 4, 2, 1, 1), (256, 4, 2, 1, 1)],
-        "grouped": [(128, 4, 2, 0, 1), (256, 4, 2, 0, 8), (512, 4, 2, 1, 16), (1024, 4, 2, 1, 32), (256, 3, 1, 1, 8)],
-    }[kind]
+    nature_dqn = [(32, 8, 4, 0, 1), (64, 4, 2, 0, 1), (64, 3, 1, 0, 1)]  # channels, kernel, stride, padding, groups
     layers = nn.Sequential()
     inputs = frame_shape[0]
-    for index, (outputs, kernel, stride, padding, groups) in enumerate(plan):
-        if kind == "grouped" and index > 0:
-            layers.append(ShuffleChannels(inputs))
+    for outputs, kernel, stride, padding, groups in variants.CONVOLUTIONS.get(kind, nature_dqn):
+        if groups > 1:
+            layers.append(variants.ShuffleChannels(inputs))
         layers.append(layer_init(nn.Conv2d(inputs, outputs, kernel, stride, padding, groups=groups)))
         layers.append(nn.ReLU(inplace=True))
         inputs = outputs
@@ -141,35 +207,22 @@ class Agent(nn.Module):
     def __init__(self, observation_space: gym.spaces.Box, action_space: gym.spaces.Discrete, args: Args) -> None:
         super().__init__()
         self.use_bfloat16 = bool(args.bfloat16)
+        self.distribution = Categorical(action_space)
         self.frame_scaler = FrameScaler(observation_space.shape, args.norm_obs)
         self.convolutions, features = make_convolutions(args.cnn_kind, observation_space.shape)
         self.hidden = layer_init(nn.Linear(features, 512))
-        self.actor = layer_init(nn.Linear(512, int(action_space.n)), 0.01)  # a small gain starts the policy uniform
+        self.actor = layer_init(nn.Linear(512, self.distribution.size), 0.01)  # a small gain starts the policy uniform
         self.critic = layer_init(nn.Linear(512, 1), 1.0)
 
-    def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:  # [batch, 4, 84, 84] -> logits, values
+    def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:  # [batch, 4, 84, 84] -> outputs, values
         with torch.autocast(frames.device.type, torch.bfloat16, enabled=self.use_bfloat16):
             features = self.hidden(self.convolutions(self.frame_scaler(frames, self.use_bfloat16))).relu().float()
-        return self.actor(features), self.critic(features).squeeze(-1)
+        return self.distribution(self.actor(features)), self.critic(features).squeeze(-1)
 
     def act(self, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Actions drawn from the policy, with the logits and the values, which the same pass gives."""
-        logits, values = self(frames)
-        return categorical_sample(logits), logits, values
-
-
-def categorical_sample(logits: Tensor) -> Tensor:  # [..., choices] -> [...]
-    probabilities = logits.softmax(-1).reshape(-1, logits.shape[-1])
-    return torch.multinomial(probabilities, 1).view(logits.shape[:-1])
-
-
-def categorical_log_prob(actions: Tensor, logits: Tensor) -> Tensor:  # [...], [..., choices] -> [...]
-    return logits.log_softmax(-1).gather(-1, actions.unsqueeze(-1)).squeeze(-1)
-
-
-def categorical_entropy(logits: Tensor) -> Tensor:  # [..., choices] -> [...]
-    """H = -sum_j p_j log p_j."""
-    return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
+        """Actions drawn from the policy, with the outputs and the values, which the same pass gives."""
+        outputs, values = self(frames)
+        return self.distribution.sample(outputs), outputs, values
 
 
 # Rollout
@@ -177,33 +230,30 @@ def categorical_entropy(logits: Tensor) -> Tensor:  # [..., choices] -> [...]
 
 class Rollout(NamedTuple):
     obs: Tensor  # [steps + 1, envs, 4, 84, 84]  uint8; the last row is where the next rollout starts
-    actions: Tensor  # [steps, envs]
-    logits: Tensor  # [steps, envs, choices]
-    values: Tensor  # [steps, envs]  they come free with the logits
+    actions: Tensor  # [steps, envs, 1]
+    outputs: Tensor  # [steps, envs, choices]
+    values: Tensor  # [steps, envs]
     rewards: Tensor  # [steps, envs]
     terminated: Tensor  # [steps, envs]
     truncated: Tensor  # [steps, envs]
     final_obs: Tensor  # [time limits, 4, 84, 84]  the true last observation of each truncated game
-    final_index: Tensor  # [time limits]  where each belongs in a flattened [steps, envs]
 
 
 @torch.no_grad()
 def collect_rollout(agent: Agent, envs: AtariEnvs, start: Tensor, args: Args) -> Rollout:
     """Act for `num_steps` steps."""
     device = start.device
-    shape = (args.num_steps, args.num_envs)
     # Stored with the channels last, as the network reads them.
     obs = start.new_empty(args.num_steps + 1, args.num_envs, *start.shape[2:], start.shape[1]).movedim(-1, 2)
     obs[0] = start
     final_obs = [start[:0]]
-    outputs = []
-    rewards = np.zeros(shape)
-    terminated = np.zeros(shape, bool)
-    truncated = np.zeros(shape, bool)
+    choices = []
+    rewards = np.zeros((args.num_steps, args.num_envs))
+    terminated, truncated = np.zeros((2, *rewards.shape), bool)
     for t in range(args.num_steps):
-        actions, logits, values = agent.act(obs[t])
-        outputs.append((actions, logits, values))
-        step = envs.step(actions.cpu().numpy())
+        actions, outputs, values = agent.act(obs[t])
+        step = envs.step(agent.distribution.to_env(actions).cpu().numpy())
+        choices.append((actions, outputs, values))
         obs[t + 1] = torch.from_numpy(step.obs)
         rewards[t] = np.sign(step.reward) if args.clip_rewards else step.reward  # one scale for all games
         terminated[t] = step.terminated | (envs.life_lost & args.episodic_life)
@@ -212,17 +262,16 @@ def collect_rollout(agent: Agent, envs: AtariEnvs, start: Tensor, args: Args) ->
             final_obs.append(torch.from_numpy(step.final_obs[step.truncated]).to(device))
     if not args.bootstrap_truncation:
         terminated |= truncated
-    actions, logits, values = (torch.stack(column) for column in zip(*outputs))
+    actions, outputs, values = (torch.stack(column) for column in zip(*choices))
     return Rollout(
         obs=obs,
         actions=actions,
-        logits=logits,
+        outputs=outputs,
         values=values,
         rewards=torch.tensor(rewards, dtype=torch.float32, device=device),
         terminated=torch.tensor(terminated, device=device),
         truncated=torch.tensor(truncated, device=device),
         final_obs=torch.cat(final_obs),
-        final_index=torch.tensor(np.flatnonzero(truncated), device=device),
     )
 
 
@@ -264,11 +313,19 @@ def estimate_advantages(agent: Agent, rollout: Rollout, args: Args, recompute: b
     next_values = torch.cat([values[1:], agent(rollout.obs[-1])[1][None]])
     # After a time limit the next row holds a new episode, so the old one's future is valued from its last observation.
     if len(rollout.final_obs):
-        next_values.view(-1)[rollout.final_index] = agent(rollout.final_obs)[1]
+        next_values[rollout.truncated] = agent(rollout.final_obs)[1]
     advantages = compute_gae(
         rollout.rewards, values, next_values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda
     )
     return advantages.flatten(), values.flatten()
+
+
+def advantage_metrics(advantages: Tensor, returns: Tensor) -> dict[str, Tensor]:
+    squares = (advantages - advantages.mean()).square()
+    return {
+        "losses/explained_variance": 1 - squares.mean() / returns.var(correction=0),
+        "charts/top_advantage_share": (squares.max() / squares.sum()).nan_to_num(),
+    }
 
 
 # Loss
@@ -276,40 +333,12 @@ def estimate_advantages(agent: Agent, rollout: Rollout, args: Args, recompute: b
 
 class Batch(NamedTuple):
     obs: Tensor  # [batch, 4, 84, 84]
-    actions: Tensor  # [batch]
-    logits: Tensor  # [batch, choices]  this and the next two are as they were in the rollout
+    actions: Tensor  # [batch, 1]
+    outputs: Tensor  # [batch, choices]  this and the next two are as they were in the rollout
     log_probs: Tensor  # [batch]
     values: Tensor  # [batch]
     advantages: Tensor  # [batch]
     returns: Tensor  # [batch]  the critic's targets
-
-
-def ppo_loss(agent: Agent, batch: Batch, clip_coef: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """L = -min(r A, clip(r, 1 - eps, 1 + eps) A) + c_vf (V - R)^2 / 2 - c_ent H, with r = pi(a) / pi_old(a)."""
-    logits, values = agent(batch.obs)
-    logits = variant_outputs(logits, batch.logits, args)  # by default, as they are
-    entropy = categorical_entropy(logits)
-    log_ratio = categorical_log_prob(batch.actions, logits) - batch.log_probs
-    ratio = log_ratio.exp()
-    advantages = batch.advantages
-    if args.norm_adv:
-        joint = ranks.join(advantages)
-        advantages = (advantages - joint.mean()) / (joint.std() + 1e-8)
-
-    # The pessimistic minimum: a sample stops pulling once its ratio has moved far enough in the helpful direction.
-    policy_loss = -torch.min(ratio * advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantages)
-    value_loss = 0.5 * (values - batch.returns).square()
-    if args.clip_vloss:
-        clipped_values = batch.values + (values - batch.values).clamp(-clip_coef, clip_coef)
-        value_loss = torch.max(value_loss, 0.5 * (clipped_values - batch.returns).square())
-    loss = (policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy).mean()
-    metrics = loss_metrics(policy_loss, value_loss, entropy, log_ratio, clip_coef)
-
-    if uses_loss_variants(args):  # not PPO
-        kl = categorical_kl(batch.logits, logits)
-        change, variant_metrics = variant_change(ratio, advantages, values, entropy, kl, batch, clip_coef, args)
-        return loss + change, metrics | variant_metrics
-    return loss, metrics
 
 
 @torch.no_grad()
@@ -327,6 +356,28 @@ def loss_metrics(
     }
 
 
+def ppo_loss(agent: Agent, batch: Batch, clip_coef: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """L = -min(r A, clip(r, 1 - eps, 1 + eps) A) + c_vf (V - R)^2 / 2 - c_ent H, with r = pi(a) / pi_old(a)."""
+    distribution = agent.distribution
+    outputs, values = agent(batch.obs)
+    outputs = variants.held_near(outputs, batch.outputs, args)
+    entropy = distribution.entropy(outputs)
+    log_ratio = distribution.log_prob(batch.actions, outputs) - batch.log_probs
+    ratio = log_ratio.exp()
+
+    # The pessimistic minimum: a sample stops pulling once its ratio has moved far enough in the helpful direction.
+    policy_loss = -torch.min(ratio * batch.advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * batch.advantages)
+    value_loss = 0.5 * (values - batch.returns).square()
+    if args.clip_vloss:
+        clipped_values = batch.values + (values - batch.values).clamp(-clip_coef, clip_coef)
+        value_loss = torch.max(value_loss, 0.5 * (clipped_values - batch.returns).square())
+
+    terms = variants.Terms(policy_loss, value_loss, entropy)
+    terms = terms.replaced(distribution, outputs, ratio, values, batch, clip_coef, args)  # by the variants that are on
+    loss = (terms.policy + args.vf_coef * terms.value - args.ent_coef * terms.entropy).mean()
+    return loss, loss_metrics(terms.policy, terms.value, entropy, log_ratio, clip_coef)
+
+
 # Update
 
 
@@ -336,6 +387,9 @@ def gradient_step(
     """Learn from one minibatch. --compile turns this whole function into one graph."""
     frames = batch.obs.movedim(1, -1).index_select(0, indices).movedim(-1, 1)  # keeps the channels last
     minibatch = Batch(frames, *[column.index_select(0, indices) for column in batch[1:]])
+    if args.norm_adv:  # by the minibatch: with only the signs of rewards, no advantage is far out
+        joint = ranks.join(minibatch.advantages)
+        minibatch = minibatch._replace(advantages=(minibatch.advantages - joint.mean()) / (joint.std() + 1e-8))
     loss, metrics = ppo_loss(agent, minibatch, clip_coef, args)
     optimizer.zero_grad()
     loss.backward()
@@ -345,16 +399,19 @@ def gradient_step(
     return metrics
 
 
+def mean_metrics(history: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {tag: torch.stack([row[tag] for row in history]).mean() for tag in history[0]}
+
+
 def update(
     agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, step: Callable, clip_coef: Tensor, args: Args
 ) -> dict[str, Tensor]:
     """Make `update_epochs` passes over a rollout, and return the last pass's metrics."""
-    obs = rollout.obs[:-1].flatten(0, 1)
-    actions = rollout.actions.flatten()
-    logits = rollout.logits.flatten(0, 1)
+    obs, actions, outputs = (column.flatten(0, 1) for column in (rollout.obs[:-1], rollout.actions, rollout.outputs))
+    log_probs = agent.distribution.log_prob(actions, outputs)
     advantages, values = estimate_advantages(agent, rollout, args, recompute=False)
-    batch = Batch(obs, actions, logits, categorical_log_prob(actions, logits), values, advantages, advantages + values)
-    explained_variance = 1 - advantages.var(correction=0) / batch.returns.var(correction=0)
+    batch = Batch(obs, actions, outputs, log_probs, values, advantages, advantages + values)
+    charts = advantage_metrics(advantages, batch.returns)
 
     for epoch in range(args.update_epochs):
         if epoch > 0 and args.recompute_gae:  # the critic has just improved, so its advantages have too
@@ -364,8 +421,7 @@ def update(
         history = [step(agent, optimizer, batch, indices, clip_coef, args) for indices in minibatches]
         if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
             break
-    metrics = {tag: torch.stack([row[tag] for row in history]).mean() for tag in history[0]}
-    return metrics | {"losses/explained_variance": explained_variance}
+    return charts | mean_metrics(history)
 
 
 def anneal(optimizer: torch.optim.Optimizer, remaining: float, args: Args) -> float:
@@ -390,52 +446,18 @@ class Policy(TrainedPolicy):
         return self.agent(obs)
 
     def forward(self, obs: Tensor, deterministic: bool = True) -> Tensor:  # [batch, 4, 84, 84] -> [batch]
-        logits, _ = self.outputs(obs)
-        return logits.argmax(-1) if deterministic else categorical_sample(logits)
+        distribution = self.agent.distribution
+        outputs, _ = self.outputs(obs)
+        return distribution.to_env(distribution.mode(outputs) if deterministic else distribution.sample(outputs))
 
 
 def load_policy(checkpoint: Checkpoint | str | Path) -> Policy:
     checkpoint = load_checkpoint(checkpoint)
     agent = Agent(*stored_spaces(checkpoint), stored_args(Args, checkpoint))
-    agent.load_state_dict(checkpoint["agent"])
-    return Policy(agent).ready(checkpoint)
+    return Policy(load_part(agent, checkpoint, "agent")).ready(checkpoint)
 
 
 # Training
-
-
-def train(args: Args, env: Factory | None = None, callback: Callback | None = None) -> Summary:
-    """`env` makes an environment, in place of --env-id. `callback` gets each update's metrics; True ends the run."""
-    with prepared(args, __file__, env, distributed=True) as args, make_games(args, args.num_envs) as envs:
-        settle_args(args, choose_device(args))
-        agent = Agent(envs.observation_space, envs.action_space, args)
-        device = place(agent, args, envs.device)  # a GPU or several threads, if the work is large enough to gain
-        optimizer = torch.optim.Adam(agent.parameters(), eps=1e-5, fused=True)
-        step = CompiledStep(gradient_step) if args.compile else gradient_step
-        entropy_reward = EntropyReward()
-        state = {"agent": agent, "optimizer": optimizer, "entropy_reward": entropy_reward}
-
-        with Run(args, __file__, envs, state, make_env, load_policy, callback) as run:
-            run.name_additions()
-            obs = torch.from_numpy(envs.reset(run.env_seeds)).to(device)
-            for iteration in run.iterations:
-                remaining = 1 - iteration / args.num_iterations
-                clip_coef = torch.tensor(anneal(optimizer, remaining, args), device=device)
-                agent.frame_scaler.learn(ranks.join(obs))  # not PPO: see "Additions"
-                rollout = collect_rollout(agent, envs, obs, args)
-                obs = rollout.obs[-1]
-                add_entropy_reward(rollout, entropy_reward, args)  # not PPO: see "Variants"
-                metrics = update(agent, optimizer, rollout, step, clip_coef, args)
-                run.end_iteration(metrics)  # logs, evaluates, saves and stops
-    return run.summary
-
-
-# ======================================================================================================================
-# PPO ends here. The rest is optional, and a flag turns each part on or off.
-# ======================================================================================================================
-
-
-# Additions
 
 
 def settle_args(args: Args, device: torch.device) -> None:
@@ -446,169 +468,30 @@ def settle_args(args: Args, device: torch.device) -> None:
         args.bfloat16 = has_fast_bfloat16(device)
 
 
-class FrameScaler(nn.Module):
-    """From 0..255 to the network's input: 0..1, or with `centre` the difference from the mean frame so far.
+def train(args: Args, env: Factory | None = None, callback: Callback | None = None) -> Summary:
+    """`env` makes an environment, in place of --env-id. `callback` gets each update's metrics; True ends the run."""
+    with prepared(args, __file__, env, distributed=True) as args, make_games(args, args.num_envs) as envs:
+        settle_args(args, choose_device(args))
+        agent = Agent(envs.observation_space, envs.action_space, args)
+        device = place(agent, args, envs.device)  # a GPU or several threads, if the work is large enough to gain
+        optimizer = torch.optim.Adam(agent.parameters(), eps=1e-5, fused=True)
+        step = CompiledStep(gradient_step) if args.compile else gradient_step
+        entropy_reward = variants.EntropyReward(args)
+        state = {"agent": agent, "optimizer": optimizer, "entropy_reward": entropy_reward}
 
-    A bright, still background drowns a ball of four pixels and drives ReLUs dead. Centring leaves only what moves.
-    """
-
-    def __init__(self, frame_shape: tuple[int, ...], centre: bool) -> None:
-        super().__init__()
-        self.centre = centre
-        self.unit = 64 if centre else 255
-        self.mean = nn.Buffer(torch.zeros(1, *frame_shape).to(memory_format=torch.channels_last))
-        self.count = nn.Buffer(torch.zeros(()))
-
-    def learn(self, frames: Tensor) -> None:
-        """Called between rollouts only, so that an update sees the same input as the rollout did."""
-        if self.centre:
-            self.mean.lerp_(frames.float().mean(0, keepdim=True), 1 / self.count.add_(1))
-
-    def forward(self, frames: Tensor, bfloat16: bool) -> Tensor:  # [batch, channels, height, width]
-        dtype = torch.bfloat16 if bfloat16 else torch.float32  # both hold whole grey levels exactly
-        frames = frames.to(dtype, memory_format=torch.channels_last, copy=True)  # the fastest layout for convolutions
-        return frames.sub_(self.mean.round().to(dtype)).div_(self.unit)
-
-
-# Variants: all are off by default
-
-
-class ShuffleChannels(nn.Module):
-    """A fixed random order of channels, saved with the weights, which lets grouped convolutions mix."""
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.order = nn.Buffer(torch.randperm(channels))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x[:, self.order]
-
-
-def variant_outputs(outputs: Tensor, old_outputs: Tensor, args: Args) -> Tensor:
-    return KeepNear.apply(outputs, old_outputs, args.opt_clip) if "opt" in args.constraint else outputs
-
-
-def uses_loss_variants(args: Args) -> bool:
-    return tuple(args.barron_alpha_c) != (2, 1) or args.advantage_scaled_clip or tuple(args.constraint) != ("clip",)
-
-
-def barron_loss(x: Tensor, alpha: float, c: float) -> Tensor:
-    """rho(x) of Barron 2019 (arXiv 1701.03077): x^2 / 2 at alpha = 2, and gentler on outliers below that."""
-    u = (x / c).square()
-    b = abs(alpha - 2)
-    if alpha == 2:
-        return u / 2
-    if alpha == 0:
-        return torch.log1p(u / 2)
-    if alpha == -math.inf:
-        return -torch.expm1(-u / 2)
-    return b / alpha * torch.expm1(alpha / 2 * torch.log1p(u / b))
-
-
-def barron_slope(x: Tensor, alpha: float, c: float) -> Tensor:
-    """rho'(x)."""
-    u = (x / c).square()
-    if alpha == 2:
-        return x / c**2
-    if alpha == -math.inf:
-        return x / c**2 * torch.exp(-u / 2)
-    return x / c**2 * torch.exp((alpha / 2 - 1) * torch.log1p(u / abs(alpha - 2)))
-
-
-def categorical_kl(old_logits: Tensor, logits: Tensor) -> Tensor:
-    """KL(old || new) = sum_j p_old_j (log p_old_j - log p_j)."""
-    return (old_logits.softmax(-1) * (old_logits.log_softmax(-1) - logits.log_softmax(-1))).sum(-1)
-
-
-class KeepNear(torch.autograd.Function):
-    """The identity, except that an output more than `limit` from its old value cannot be pushed further away."""
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, old_output: Tensor, limit: float) -> Tensor:
-        ctx.save_for_backward(output - old_output > limit, output - old_output < -limit)
-        return output.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        above, below = ctx.saved_tensors
-        return grad.masked_fill(above & (grad < 0) | below & (grad > 0), 0.0), None, None
-
-
-def variant_terms(
-    ratio: Tensor,
-    advantages: Tensor,
-    values: Tensor,
-    entropy: Tensor,
-    kl: Tensor,
-    batch: Batch,
-    clip_coef: Tensor,
-    args: Args,
-    plain: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each sample's policy loss, value loss and entropy bonus, under the variants or, if `plain`, under none."""
-    alpha, c = (2.0, 1.0) if plain else args.barron_alpha_c
-    constraint = ("clip",) if plain else args.constraint
-    advantages = barron_slope(advantages, alpha, c)
-    radius = clip_coef * advantages.abs() if args.advantage_scaled_clip and not plain else clip_coef
-    policy_loss = -ratio * advantages
-    if "clip" in constraint:
-        policy_loss = torch.max(policy_loss, -ratio.clamp(1 - radius, 1 + radius) * advantages)
-    value_loss = barron_loss(values - batch.returns, alpha, c)
-    if args.clip_vloss:
-        clipped_values = batch.values + (values - batch.values).clamp(-radius, radius)
-        value_loss = torch.max(value_loss, barron_loss(clipped_values - batch.returns, alpha, c))
-    if "kl" in constraint:  # past the target, a sample keeps only a penalty that pulls it back
-        within = kl <= args.kl_target
-        penalty = args.kl_scale * (kl - args.kl_target).square() / args.kl_target
-        policy_loss = torch.where(within, policy_loss, penalty)
-        entropy = entropy * within
-    return policy_loss, value_loss, entropy
-
-
-def variant_change(
-    ratio: Tensor,
-    advantages: Tensor,
-    values: Tensor,
-    entropy: Tensor,
-    kl: Tensor,
-    batch: Batch,
-    clip_coef: Tensor,
-    args: Args,
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """The variants' loss less plain PPO's, and their metrics. As it is added, an edit to `ppo_loss` still counts."""
-    inputs = (ratio, advantages, values, entropy, kl, batch, clip_coef, args)
-    policy_loss, value_loss, bonus = variant_terms(*inputs)
-    plain_policy_loss, plain_value_loss, _ = variant_terms(*inputs, plain=True)
-    change = policy_loss - plain_policy_loss
-    change = change + args.vf_coef * (value_loss - plain_value_loss) - args.ent_coef * (bonus - entropy)
-    metrics = {"losses/policy_loss": policy_loss.detach().mean(), "losses/value_loss": value_loss.detach().mean()}
-    return change.mean(), metrics
-
-
-class EntropyReward:
-    """The policy's entropy in the units of the reward: times the root mean square of all rewards so far."""
-
-    def __init__(self) -> None:
-        self.sum_of_squares = 0.0
-        self.count = 0
-
-    def __call__(self, rewards: Tensor, entropy: Tensor) -> Tensor:
-        self.sum_of_squares += rewards.cpu().double().square().sum().item()
-        self.count += rewards.numel()
-        return math.sqrt(self.sum_of_squares / self.count) * entropy
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"sum_of_squares": self.sum_of_squares, "count": self.count}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.sum_of_squares = state["sum_of_squares"]
-        self.count = state["count"]
-
-
-def add_entropy_reward(rollout: Rollout, entropy_reward: EntropyReward, args: Args) -> None:
-    if args.entropy_reward_scale:
-        entropy = categorical_entropy(rollout.logits)
-        rollout.rewards.add_(args.entropy_reward_scale * entropy_reward(ranks.join(rollout.rewards, axis=1), entropy))
+        with Run(args, __file__, envs, state, make_env, load_policy, callback) as run:
+            obs = torch.from_numpy(envs.reset(run.env_seeds)).to(device)
+            run.name_additions()
+            for iteration in run.iterations:
+                remaining = 1 - iteration / args.num_iterations
+                clip_coef = torch.tensor(anneal(optimizer, remaining, args), device=device)  # a float would recompile
+                agent.frame_scaler.learn(ranks.join(obs))
+                rollout = collect_rollout(agent, envs, obs, args)
+                obs = rollout.obs[-1]
+                entropy_reward.add_to(rollout, agent.distribution)
+                charts = update(agent, optimizer, rollout, step, clip_coef, args)
+                run.end_iteration(charts)  # logs, evaluates, saves and stops
+    return run.summary
 
 
 if __name__ == "__main__":

@@ -18,8 +18,7 @@ This file adds to the paper, each under a flag:
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -29,17 +28,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cleanrl_utils.script import Addition, Hardware, Inherited, Network, NewAddition, Variant, rules
+from cleanrl import variants  # all are off by default, and then its calls change nothing
+from cleanrl_utils.script import Addition, Hardware, Inherited, Network, rules
 from cleanrl_utils.script import SimulatorArgs, exit_on_error, parse_args, prepared
 from cleanrl_utils.script import Envs, Factory, flatten, float32_bounds, load_env, make_batch, without_idle
 from cleanrl_utils.script import CompiledStep, place, repays_compiling
-from cleanrl_utils.script import ActorInputs, Checkpoint, TrainedPolicy, load_checkpoint, stored_args, stored_spaces
+from cleanrl_utils.script import ActorInputs, Checkpoint, TrainedPolicy
+from cleanrl_utils.script import load_checkpoint, load_part, stored_args, stored_spaces
 from cleanrl_utils.script import Callback, Run, Summary
 from cleanrl_utils.script import ranks  # for torchrun's processes. With one process, its calls change nothing.
 
 
 @dataclass(kw_only=True)
-class Args(SimulatorArgs):
+class Args(variants.ContinuousFlags, SimulatorArgs):
     """PPO for continuous actions."""
 
     exp_name: str = Path(__file__).stem  # name of the experiment
@@ -65,35 +66,22 @@ class Args(SimulatorArgs):
     # Our additions
     bootstrap_truncation: Addition[bool] = True  # at a time limit, go on with the last observation's value
     recompute_gae: Addition[bool] = True  # estimate the advantages again before every epoch
-    norm_adv: Addition[rules.MinibatchSwitch] = True  # standardise the advantages of each minibatch
+    norm_adv: Addition[bool] = True  # standardise the advantages
     max_grad_norm: Addition[rules.Limit] = 0.5  # longer gradients are scaled down to this norm
     clip_vloss: Addition[bool] = False  # also clip the change in value to --clip-coef
     target_kl: Addition[rules.PositiveFloat | None] = None  # end an update after an epoch whose KL passes this
     norm_obs: Addition[Inherited[bool]] = True  # standardise observations by their running mean and variance
-    norm_reward: Addition[bool] = True  # divide rewards by the running deviation of the discounted return
-    centre_rewards: NewAddition[bool] = True  # and first subtract their mean, while all episodes are equally long
+    norm_reward: Addition[bool] = True  # divide rewards by the usual deviation of the discounted return
+    centre_rewards: Addition[bool] = True  # and first lower every value by that of an average state
     layer_norm: Addition[Inherited[bool]] = True  # normalise each hidden layer
     rescale_actions: Addition[Inherited[bool]] = True  # map the policy's [-1, 1] onto the action bounds
     init_logstd: Addition[rules.LogStd | None] = None  # log of the first noise; by default by the number of actions
     anneal_std: Addition[bool] = True  # keep the learned noise in a band that falls linearly to --final-std
     final_std: Addition[rules.PositiveFloat | None] = None  # that band's last top; by default 0.12, over 0.025
-    kl_limit: NewAddition[rules.OptionalLimit | None] = None  # brake the actor to this KL an update; 0 turns it off
-    stagger_episodes: NewAddition[bool] = True  # cut the first episodes short, so that they do not run in step
-    novelty_coef: NewAddition[rules.NonNegativeFloat] = 0.02  # bonus for unusual observations while rewards are rare
+    kl_limit: Addition[rules.OptionalLimit | None] = None  # brake the actor to this KL an update; 0 turns it off
+    stagger_episodes: Addition[bool] = True  # cut the first episodes short, so that they do not run in step
+    novelty_coef: Addition[rules.NonNegativeFloat] = 0.02  # bonus for unusual observations while rewards are rare
     compile: Hardware[bool | None] = None  # torch.compile the update; by default if the run is long enough to repay it
-
-    # Variants
-    critic_lr_scale: Variant[rules.PositiveFloat] = 1.0  # the critic's step size, as a multiple of --learning-rate
-    critic_gain: Variant[rules.NonNegativeFloat] = 1.0  # size of the critic's last weights at the start
-    bound_coef: Variant[rules.NonNegativeFloat] = 0.0  # weight of a penalty on action means outside the bounds
-    rpo_alpha: Variant[rules.NonNegativeFloat] = 0.0  # half-width of uniform noise on the action mean in updates (RPO)
-    barron_alpha_c: Variant[rules.BarronShape] = (2.0, 1.0)  # Barron's loss for values and advantages
-    advantage_scaled_clip: Variant[bool] = False  # widen each sample's clip range by its |advantage|
-    constraint: Variant[rules.Constraints] = ("clip",)  # what holds the policy back
-    kl_target: Variant[rules.PositiveFloat] = 0.01  # where the penalty of --constraint kl starts
-    kl_scale: Variant[rules.NonNegativeFloat] = 1.0  # the weight of that penalty
-    opt_clip: Variant[rules.PositiveFloat] = 0.1  # how far --constraint opt lets a raw output move
-    entropy_reward_scale: Variant[rules.NonNegativeFloat] = 0.0  # add the policy's entropy to the reward
 
 
 # Environments
@@ -104,6 +92,192 @@ def make_env(args: Args) -> gym.Env:
     env = load_env(args, actions=(gym.spaces.Box,))
     # Add your own wrappers here.
     return flatten(env, args)
+
+
+def stagger(envs: Envs, args: Args) -> bool:
+    """Cut the first episodes short. In step, one rollout would hold only starts of episodes, and another only ends."""
+    staggers = args.stagger_episodes and envs.can_stagger()
+    if staggers and (limit := envs.max_episode_steps):
+        count = ranks.all_envs(args)
+        envs.cut_first_episodes(ranks.own([limit * index // count for index in range(count)]))
+    return staggers
+
+
+# Scales: one set of defaults has to serve observations, rewards and actions in any unit
+
+
+class ObsNormalizer(nn.Module):
+    """(obs - mean) / deviation, by all observations so far. An entry that has never changed comes out as 0."""
+
+    def __init__(self, shape: tuple[int, ...], enabled: bool) -> None:
+        super().__init__()
+        self.enabled = enabled
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.var = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.std = nn.Buffer(torch.full_like(self.var, math.inf), persistent=False)
+        self.register_load_state_dict_post_hook(ObsNormalizer.set_std)
+
+    def forward(self, obs: Tensor) -> Tensor:  # [batch, *shape]
+        return ((obs - self.mean) / self.std).clamp(-10, 10).float() if self.enabled else obs.float()
+
+    def learn(self, obs: np.ndarray) -> None:  # [envs, *shape]
+        """Add a batch to the moments (Chan et al. 1979), in NumPy, which is faster at such small arrays."""
+        if not self.enabled:
+            return
+        count, mean, var = self.count.numpy(), self.mean.numpy(), self.var.numpy()  # views of the buffers
+        if count == 0:
+            mean[...] = obs[0]  # keeps the offsets small, and so the variance precise
+        limit = 30 * self.std.numpy()  # or one freak number would own the variance for the rest of the run
+        offsets = np.maximum(np.minimum(obs - mean, limit), -limit)
+        total = float(count) + len(obs)
+        shift = offsets.sum(0) / total
+        var[...] = (var * count + np.square(offsets).sum(0)) / total - np.square(shift)
+        mean += shift
+        count[...] = total
+        self.set_std()
+
+    def set_std(self, *_: Any) -> None:
+        """No epsilon, which would assume a unit. A spread that is only the mean's rounding is no change."""
+        std = np.sqrt(self.var.numpy())
+        self.std.numpy()[...] = np.where(std > 1e-12 * np.abs(self.mean.numpy()), std, math.inf)
+
+
+class RecentMedian(nn.Module):
+    """The median of the last 50 numbers. Unlike a mean, it cannot be owned by one of them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.numbers = nn.Buffer(torch.zeros(50, dtype=torch.float64))
+        self.count = nn.Buffer(torch.tensor(0))
+
+    def add(self, number: float) -> None:
+        self.numbers[self.count % len(self.numbers)] = number
+        self.count.add_(1)
+
+    def forward(self) -> float:
+        return self.numbers[: self.count].median().item() if self.count else 0.0
+
+
+class RewardScaler(nn.Module):
+    """r' = (r - c * leak) / scale, with leak = 1 - gamma * (1 - terminated), so that values are near 1 on any task.
+
+    The leaks of any future, discounted, add up to 1. So every value falls by the same c, whether episodes end or not,
+    and the best policy stays as it is (Ng et al. 1999). To subtract the mean reward would put a price on living.
+    """
+
+    def __init__(self, gamma: float, offset: Callable[[np.ndarray], float] | None) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.offset = offset  # from a rollout's rewards to what c takes out of each; with None, c is 0
+        self.level = RecentMedian()  # c, the value of an average state
+        self.spread = RecentMedian()  # the deviation of the discounted return within a rollout
+        self.scale = 1.0
+
+    def forward(self, rewards: np.ndarray, leaks: np.ndarray) -> np.ndarray:
+        return (rewards - self.level() * leaks) / self.scale
+
+    def learn(self, rewards: np.ndarray, terminated: np.ndarray, ended: np.ndarray, idle: np.ndarray) -> np.ndarray:
+        """Learn from a rollout, and return its scaled rewards. All are [steps, envs]."""
+        leaks = np.where(idle, 0.0, 1 - self.gamma * ~terminated)
+        mean_leak = leaks[~idle].mean() or 1 / len(leaks)  # at gamma = 1, nothing leaks until an episode terminates
+        self.level.add(self.offset(rewards[~idle]) / mean_leak if self.offset else 0.0)
+        returns = rewards - self.level() * leaks
+        for t in range(1, len(returns)):
+            returns[t] += self.gamma * returns[t - 1] * ~ended[t - 1]
+        spread = float(returns[~idle].std())
+        if spread > 1e-12 * abs(self.level()):  # a rollout with nothing but c says nothing of the unit
+            self.spread.add(spread)
+        self.scale = max(self.spread(), spread / 10) or 1.0  # a freak reward shrinks its own rollout, and no other
+        return self(rewards, leaks)
+
+
+def needless_offset(rewards: np.ndarray) -> float:
+    """The mean, but for some of a negative one. While steps cost, untried states look better, and get explored."""
+    mean = float(rewards.mean())
+    deviation = float(rewards.std())
+    is_constant = deviation <= 1e-12 * abs(mean)
+    return mean + min(max(0.0, -mean), math.inf if is_constant else 3 * deviation)
+
+
+class ActionScaler(nn.Module):
+    """From the policy's units to the environment's: [-1, 1] is stretched over the bounds, and the rest is clipped."""
+
+    def __init__(self, space: gym.spaces.Box, rescale: bool) -> None:
+        super().__init__()
+        low, high = (torch.from_numpy(bound) for bound in float32_bounds(space))
+        stretch = (low < high) & (high - low < 1e6) & rescale  # a huge range only means "unbounded"
+        self.shape = space.shape
+        self.low = nn.Buffer(low)
+        self.high = nn.Buffer(high)
+        self.centre = nn.Buffer(torch.where(stretch, (low + high) / 2, 0.0))
+        self.radius = nn.Buffer(torch.where(stretch, (high - low) / 2, 1.0))
+
+    def forward(self, actions: Tensor) -> Tensor:  # [batch, action_size] -> [batch, *shape]
+        return torch.addcmul(self.centre, self.radius, actions).clamp(self.low, self.high).view(-1, *self.shape)
+
+    def excess(self, actions: Tensor) -> Tensor:
+        """How far beyond the bounds each action lies, in the policy's units."""
+        return actions - actions.clamp((self.low - self.centre) / self.radius, (self.high - self.centre) / self.radius)
+
+
+# The action distribution
+
+
+def first_logstd(action_size: int, args: Args) -> float:
+    """sigma = min(1, sqrt(2 / d)). Few actions need bold noise to find a reward; many would drown in it."""
+    return min(0.0, 0.5 * math.log(2 / action_size)) if args.init_logstd is None else float(args.init_logstd)
+
+
+class Gaussian(nn.Module):
+    """The distribution of Box actions. The actor gives the mean, and the spread is learned, the same in every state.
+
+    Its methods take what `forward` returns, called the outputs: the means, then the logs of the deviations.
+    """
+
+    def __init__(self, space: gym.spaces.Box, args: Args) -> None:
+        super().__init__()
+        self.size = math.prod(space.shape)  # how many numbers the actor has to give
+        self.logstd = nn.Parameter(torch.full((self.size,), first_logstd(self.size, args)))
+        self.to_env = ActionScaler(space, args.rescale_actions)
+        self.inherited: Tensor | None = None
+
+    def forward(self, mean: Tensor) -> Tensor:  # [..., size] -> [..., 2 * size]
+        return torch.cat([mean, self.logstd.expand_as(mean)], -1)
+
+    def sample(self, outputs: Tensor) -> Tensor:  # -> [..., action_size]
+        mean, logstd = outputs.chunk(2, -1)
+        return torch.addcmul(mean, logstd.exp(), torch.randn_like(mean))
+
+    def mode(self, outputs: Tensor) -> Tensor:  # -> [..., action_size]
+        return outputs[..., : self.size]
+
+    def log_prob(self, actions: Tensor, outputs: Tensor) -> Tensor:  # -> [...]
+        """log pi(a) = sum_j -(a_j - mu_j)^2 / (2 sigma_j^2) - log sigma_j - log(2 pi) / 2."""
+        mean, logstd = outputs.chunk(2, -1)
+        return (-0.5 * ((actions - mean) / logstd.exp()).square() - logstd - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+    def entropy(self, outputs: Tensor) -> Tensor:  # -> [...]
+        """H = sum_j log sigma_j + log(2 pi e) / 2."""
+        return outputs[..., self.size :].sum(-1) + 0.5 * self.size * math.log(2 * math.pi * math.e)
+
+    def penalty(self, outputs: Tensor) -> Tensor:  # -> [...]
+        """For --bound-coef. Beyond the bounds all samples are clipped to one action, so nothing else pulls back."""
+        return self.to_env.excess(self.mode(outputs)).square().sum(-1)
+
+    @torch.no_grad()
+    def narrow(self, remaining: float, args: Args) -> dict[str, Tensor]:
+        """Left alone, the noise collapses early on some tasks and never falls on others. Hold it in [top / 2, top]."""
+        if self.inherited is None:  # a policy that came with less noise was not trained to bear more
+            self.inherited = self.logstd.clone()
+        if args.anneal_std:
+            start = math.exp(first_logstd(self.size, args))
+            # Forced to go almost without noise, a policy can fall apart. So by default it may keep 0.12 to the end.
+            final, kept = (0.05, 0.12) if args.final_std is None else (args.final_std, 0.0)
+            top = remaining * start + (1 - remaining) * min(start, final)
+            self.logstd.clamp_(min=self.inherited.clamp(max=math.log(top / 2)))
+            self.logstd.clamp_(max=math.log(max(top, min(start, kept))))
+        return {"charts/policy_std": self.logstd.exp().mean()}
 
 
 # Agent
@@ -127,33 +301,25 @@ def make_mlp(inputs: int, outputs: int, output_gain: float, args: Args) -> nn.Se
 
 
 class Agent(nn.Module):
-    """The policy is a Gaussian: the actor gives its mean, and its spread is the same in every state."""
+    """The actor says what to do in a state, and the critic how much reward to expect from there."""
 
     def __init__(self, observation_space: gym.spaces.Box, action_space: gym.spaces.Box, args: Args) -> None:
         super().__init__()
-        action_size = math.prod(action_space.shape)
+        self.distribution = Gaussian(action_space, args)
         seen = ActorInputs(observation_space, args.critic_only_keys)  # by default, all of the observation
         self.critic = make_mlp(observation_space.shape[0], 1, args.critic_gain, args)
-        self.actor_mean = seen.before(make_mlp(seen.size, action_size, 0.01, args))  # every mean starts near 0
-        self.actor_logstd = nn.Parameter(torch.full((action_size,), first_logstd(action_size, args)))
-        self.scaler = ActionScaler(action_space, args.rescale_actions)
+        self.actor = seen.before(make_mlp(seen.size, self.distribution.size, 0.01, args))  # all it gives starts near 0
 
-    def act(self, obs: Tensor, noise: Tensor) -> Tensor:  # [batch, obs_size] -> [batch, action_size]
-        """a = mu(s) + sigma * noise. With standard normal noise, that is a draw from the policy."""
-        return self.actor_mean(obs) + self.actor_logstd.exp() * noise
+    def get_outputs(self, obs: Tensor) -> Tensor:  # [..., obs_size] -> [..., outputs]
+        return self.distribution(self.actor(obs))
 
     def get_value(self, obs: Tensor) -> Tensor:  # [..., obs_size] -> [...]
         return self.critic(obs).squeeze(-1)
 
-
-def gaussian_log_prob(actions: Tensor, mean: Tensor, logstd: Tensor) -> Tensor:  # [..., action_size] -> [...]
-    """log pi(a) = sum_j -(a_j - mu_j)^2 / (2 sigma_j^2) - log sigma_j - log(2 pi) / 2."""
-    return (-0.5 * ((actions - mean) / logstd.exp()).square() - logstd - 0.5 * math.log(2 * math.pi)).sum(-1)
-
-
-def gaussian_entropy(logstd: Tensor) -> Tensor:  # [..., action_size] -> [...]
-    """H = sum_j log sigma_j + log(2 pi e) / 2."""
-    return (logstd + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
+    def act(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions drawn from the policy, and the outputs that they were drawn from."""
+        outputs = self.get_outputs(obs)
+        return self.distribution.sample(outputs), outputs
 
 
 # Rollout
@@ -162,53 +328,88 @@ def gaussian_entropy(logstd: Tensor) -> Tensor:  # [..., action_size] -> [...]
 class Rollout(NamedTuple):
     obs: Tensor  # [steps + 1, envs, obs_size]  the last row is where the next rollout starts
     actions: Tensor  # [steps, envs, action_size]  as sampled: the ratio needs them before clipping
-    rewards: Tensor  # [steps, envs]
+    outputs: Tensor  # [steps, envs, outputs]
+    rewards: Tensor  # [steps, envs]  scaled
+    raw_rewards: np.ndarray  # [steps, envs]
     terminated: Tensor  # [steps, envs]
     truncated: Tensor  # [steps, envs]
     final_obs: Tensor  # [time limits, obs_size]  the true last observation of each truncated episode
-    final_index: Tensor  # [time limits]  where each belongs in a flattened [steps, envs]
-    idle: Tensor | None = None  # [steps, envs]  where a user's VectorEnv only reset, which is nothing to learn from
+    idle: Tensor  # [steps, envs]  where a user's VectorEnv only reset, which is nothing to learn from
+    infos: list[dict[str, np.ndarray]]  # for each step, the keys of --log-info and of envs.keep_info, each [envs]
 
 
 @torch.no_grad()
 def collect_rollout(
-    agent: Agent, envs: Envs, start: Tensor, normalizer: "ObsNormalizer", reward_scaler: "RewardScaler", args: Args
+    agent: Agent, envs: Envs, start: Tensor, normalizer: ObsNormalizer, reward_scaler: RewardScaler, args: Args
 ) -> Rollout:
-    """Act for `num_steps` steps. Only the actor runs here; values and log-probabilities come later, in one batch."""
+    """Act for `num_steps` steps. Only the actor runs here; the values come later, in one batch."""
     device = start.device
-    shape = (args.num_steps, args.num_envs)
     obs = [start]
-    actions = []
     final_obs = [start[:0]]
-    rewards = np.zeros(shape)
-    terminated = np.zeros(shape, bool)
-    truncated = np.zeros(shape, bool)
-    idle = np.zeros(shape, bool)
-    noise = torch.randn(*shape, len(agent.actor_logstd), device=device)
+    choices = []
+    infos = []
+    rewards = np.zeros((args.num_steps, args.num_envs))
+    terminated, truncated, idle = np.zeros((3, *rewards.shape), bool)
     for t in range(args.num_steps):
-        actions.append(agent.act(obs[t], noise[t]))
-        step = envs.step(agent.scaler(actions[t]).cpu().numpy())
+        actions, outputs = agent.act(obs[t])
+        step = envs.step(agent.distribution.to_env(actions).cpu().numpy())
+        choices.append((actions, outputs))
+        infos.append(envs.info.copy())
         rewards[t] = step.reward
         terminated[t] = step.terminated
         truncated[t] = step.truncated
         idle[t] = envs.idle
-        obs.append(normalizer(step.obs, learn=True).to(device))
+        normalizer.learn(step.obs)
+        obs.append(normalizer(torch.from_numpy(step.obs)).to(device))
         if step.truncated.any():
-            final_obs.append(normalizer(step.final_obs[step.truncated]).to(device))
+            final_obs.append(normalizer(torch.from_numpy(step.final_obs[step.truncated])).to(device))
     if not args.bootstrap_truncation:
         terminated |= truncated
-    if args.norm_reward:
-        rewards = ranks.jointly(reward_scaler, rewards, terminated | truncated, terminated)
+    ended = terminated | truncated
+    scaled = ranks.jointly(reward_scaler.learn, rewards, terminated, ended, idle) if args.norm_reward else rewards
+    actions, outputs = (torch.stack(column) for column in zip(*choices))
     return Rollout(
         obs=torch.stack(obs),
-        actions=torch.stack(actions),
-        rewards=torch.tensor(rewards, dtype=torch.float32, device=device),
+        actions=actions,
+        outputs=outputs,
+        rewards=torch.tensor(scaled, dtype=torch.float32, device=device),
+        raw_rewards=rewards,
         terminated=torch.tensor(terminated, device=device),
         truncated=torch.tensor(truncated, device=device),
         final_obs=torch.cat(final_obs),
-        final_index=torch.tensor(np.flatnonzero(truncated), device=device),
         idle=torch.tensor(idle, device=device),
+        infos=infos,
     )
+
+
+def novelty(obs: Tensor) -> Tensor:  # [steps, envs, obs_size], standardised -> [steps, envs]
+    """How lonely each observation is: log of the distance to the 8th nearest of 256 others (after Seo et al. 2021)."""
+    points = obs.flatten(0, 1)
+    others = points[torch.randint(len(points), (256,), device=obs.device)]
+    log_distance = (torch.cdist(points, others).topk(8, largest=False).values[:, -1] + 1e-3).log()
+    return (log_distance - log_distance.mean()).view(obs.shape[:2])  # centred, so that staying alive earns nothing
+
+
+class NoveltyBonus(nn.Module):
+    """With no reward to follow, the policy would follow the critic's errors, and soon stop exploring."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.coef = args.novelty_coef if args.norm_obs and args.norm_reward else 0.0  # it is sized for both scales
+        self.terminations = nn.Buffer(torch.tensor(0))
+        self.balance = nn.Buffer(torch.tensor(0))  # rewards above the usual one so far, less those below it
+
+    def add_to(self, rollout: Rollout, remaining: float) -> dict[str, float]:
+        """Pay it while under 1% of the steps have an unusual reward, unless those are penalties: then all is well."""
+        rewards = ranks.join(rollout.raw_rewards, axis=1)
+        self.terminations.add_(int(ranks.join(rollout.terminated, axis=1).sum()))
+        usual = 0.0 if self.terminations else np.median(rewards)  # a task that can end has a true zero
+        self.balance.add_(int(np.sign(rewards - usual).sum()))
+        density = float(np.mean(rewards != usual))
+        if not self.coef or density >= 0.01 or self.balance < 0:
+            return {}
+        rollout.rewards.add_(remaining * self.coef * novelty(rollout.obs[:-1]))
+        return {"charts/reward_density": density}
 
 
 # Advantages
@@ -240,17 +441,30 @@ def compute_gae(
 
 
 @torch.no_grad()
-def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
+def estimate_advantages(get_value: Callable, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
     """The advantages and the values that they rest on, both [batch], by the critic as it is now."""
     assert args.gamma is not None
-    values = agent.get_value(rollout.obs)
+    values = get_value(rollout.obs)
     next_values = values[1:].clone()
     # After a time limit the next row holds a new episode, so the old one's future is valued from its last observation.
-    next_values.view(-1)[rollout.final_index] = agent.get_value(rollout.final_obs)
+    next_values[rollout.truncated] = get_value(rollout.final_obs)
     advantages = compute_gae(
         rollout.rewards, values[:-1], next_values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda
     )
     return advantages.flatten(), values[:-1].flatten()
+
+
+def standardised(advantages: Tensor, whole_batch: Tensor) -> Tensor:
+    """Not by each minibatch, where a rare large advantage would set the scale, and so shrink itself."""
+    return (advantages - whole_batch.mean()) / (whole_batch.std(correction=0) + 1e-8)
+
+
+def advantage_metrics(advantages: Tensor, returns: Tensor) -> dict[str, Tensor]:
+    squares = (advantages - advantages.mean()).square()
+    return {
+        "losses/explained_variance": 1 - squares.mean() / returns.var(correction=0),
+        "charts/top_advantage_share": (squares.max() / squares.sum()).nan_to_num(),
+    }
 
 
 # Loss
@@ -259,43 +473,11 @@ def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Ten
 class Batch(NamedTuple):
     obs: Tensor  # [batch, obs_size]
     actions: Tensor  # [batch, action_size]
-    means: Tensor  # [batch, action_size]  this and the next three are as they were in the rollout
-    logstds: Tensor  # [batch, action_size]
+    outputs: Tensor  # [batch, outputs]  this and the next two are as they were in the rollout
     log_probs: Tensor  # [batch]
     values: Tensor  # [batch]
     advantages: Tensor  # [batch]
     returns: Tensor  # [batch]  the critic's targets
-
-
-def ppo_loss(agent: Agent, batch: Batch, clip_coef: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """L = -min(r A, clip(r, 1 - eps, 1 + eps) A) + c_vf (V - R)^2 / 2 - c_ent H, with r = pi(a) / pi_old(a)."""
-    mean = agent.actor_mean(batch.obs)
-    values = agent.get_value(batch.obs)
-    actions, mean, logstd = variant_inputs(batch, mean, agent.actor_logstd, args)  # by default, as they are
-    entropy = gaussian_entropy(logstd)
-    log_ratio = gaussian_log_prob(actions, mean, logstd) - batch.log_probs
-    ratio = log_ratio.exp()
-    advantages = batch.advantages
-    if args.norm_adv:
-        joint = ranks.join(advantages)
-        advantages = (advantages - joint.mean()) / (joint.std() + 1e-8)
-
-    # The pessimistic minimum: a sample stops pulling once its ratio has moved far enough in the helpful direction.
-    policy_loss = -torch.min(ratio * advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantages)
-    value_loss = 0.5 * (values - batch.returns).square()
-    if args.clip_vloss:
-        clipped_values = batch.values + (values - batch.values).clamp(-clip_coef, clip_coef)
-        value_loss = torch.max(value_loss, 0.5 * (clipped_values - batch.returns).square())
-    loss = (policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy).mean()
-    metrics = loss_metrics(policy_loss, value_loss, entropy, log_ratio, clip_coef)
-
-    if args.bound_coef:  # not PPO, from here on
-        loss = loss + args.bound_coef * agent.scaler.excess(mean).square().sum(-1).mean()
-    if uses_loss_variants(args):
-        kl = gaussian_kl(batch.means, batch.logstds, mean, logstd)
-        change, variant_metrics = variant_change(ratio, advantages, values, entropy, kl, batch, clip_coef, args)
-        return loss + change, metrics | variant_metrics
-    return loss, metrics
 
 
 @torch.no_grad()
@@ -311,6 +493,30 @@ def loss_metrics(
         "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
         "losses/clipfrac": ((ratio - 1).abs() > clip_coef).float().mean(),
     }
+
+
+def ppo_loss(agent: Agent, batch: Batch, clip_coef: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """L = -min(r A, clip(r, 1 - eps, 1 + eps) A) + c_vf (V - R)^2 / 2 - c_ent H, with r = pi(a) / pi_old(a)."""
+    distribution = agent.distribution
+    outputs = variants.held_near(agent.get_outputs(batch.obs), batch.outputs, args)
+    values = agent.get_value(batch.obs)
+    entropy = distribution.entropy(outputs)
+    log_ratio = distribution.log_prob(variants.with_rpo_noise(batch.actions, args), outputs) - batch.log_probs
+    ratio = log_ratio.exp()
+
+    # The pessimistic minimum: a sample stops pulling once its ratio has moved far enough in the helpful direction.
+    policy_loss = -torch.min(ratio * batch.advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * batch.advantages)
+    value_loss = 0.5 * (values - batch.returns).square()
+    if args.clip_vloss:
+        clipped_values = batch.values + (values - batch.values).clamp(-clip_coef, clip_coef)
+        value_loss = torch.max(value_loss, 0.5 * (clipped_values - batch.returns).square())
+
+    terms = variants.Terms(policy_loss, value_loss, entropy)
+    terms = terms.replaced(distribution, outputs, ratio, values, batch, clip_coef, args)  # by the variants that are on
+    loss = (terms.policy + args.vf_coef * terms.value - args.ent_coef * terms.entropy).mean()
+    if args.bound_coef:
+        loss = loss + args.bound_coef * distribution.penalty(outputs).mean()
+    return loss, loss_metrics(terms.policy, terms.value, entropy, log_ratio, clip_coef)
 
 
 # Update
@@ -330,40 +536,80 @@ def gradient_step(
     return metrics
 
 
+def mean_metrics(history: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {tag: torch.stack([row[tag] for row in history]).mean() for tag in history[0]}
+
+
 def update(
     agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, step: Callable, clip_coef: Tensor, args: Args
 ) -> dict[str, Tensor]:
     """Make `update_epochs` passes over a rollout, and return the last pass's metrics."""
-    with torch.no_grad():
-        obs = rollout.obs[:-1].flatten(0, 1)
-        actions = rollout.actions.flatten(0, 1)
-        means = agent.actor_mean(obs)
-        logstds = agent.actor_logstd.repeat(len(obs), 1)
-        log_probs = gaussian_log_prob(actions, means, logstds)
-    advantages, values = estimate_advantages(agent, rollout, args)
-    batch = Batch(obs, actions, means, logstds, log_probs, values, advantages, advantages + values)
-    explained_variance = 1 - advantages.var(correction=0) / batch.returns.var(correction=0)
+    obs, actions, outputs = (column.flatten(0, 1) for column in (rollout.obs[:-1], rollout.actions, rollout.outputs))
+    log_probs = agent.distribution.log_prob(actions, outputs)
+    real = ~rollout.idle.flatten()
+    advantages, first_values = estimate_advantages(agent.get_value, rollout, args)
+    returns = advantages + first_values
+    metrics = advantage_metrics(advantages, returns)
 
     for epoch in range(args.update_epochs):
         if epoch > 0 and args.recompute_gae:  # the critic has just improved, so its advantages have too
-            advantages, values = estimate_advantages(agent, rollout, args)
-            batch = batch._replace(advantages=advantages, returns=advantages + values)
+            advantages, values = estimate_advantages(agent.get_value, rollout, args)
+            returns = advantages + values
+        weights = standardised(advantages, ranks.join(advantages[real])) if args.norm_adv else advantages
+        batch = Batch(obs, actions, outputs, log_probs, first_values, weights, returns)
         order = without_idle(torch.randperm(args.batch_size, device=obs.device), rollout.idle)
         minibatches = order.tensor_split(args.num_minibatches)
         history = [step(agent, optimizer, batch, indices, clip_coef, args) for indices in minibatches]
         if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
             break
-    metrics = {tag: torch.stack([row[tag] for row in history]).mean() for tag in history[0]}
-    return metrics | {"losses/explained_variance": explained_variance, "charts/policy_std": logstds[0].exp().mean()}
+    return metrics | mean_metrics(history)
 
 
-def anneal(agent: Agent, optimizer: torch.optim.Optimizer, remaining: float, args: Args) -> Tensor:
+class Brake(nn.Module):
+    """A ceiling on the actor's step size, which falls after an update whose KL divergence passed the limit.
+
+    The clip does not bound an update: samples inside their range go on moving all the others.
+    """
+
+    def __init__(self, limit: float | None) -> None:
+        super().__init__()
+        self.limit = limit or math.inf
+        self.ceiling = nn.Buffer(torch.zeros((), dtype=torch.float64))  # 0 until the first update
+
+    def apply_to(self, actor_group: dict[str, Any], agent: Agent, rollout: Rollout) -> dict[str, float]:
+        scheduled = actor_group["lr"]
+        if self.limit == math.inf:
+            return {}
+        if not self.ceiling:  # nothing is measured yet, but the KL goes by d (step / width of the noise)^2
+            d = rollout.actions.shape[-1]
+            width = math.exp(ranks.join(agent.distribution.entropy(rollout.outputs[0])).mean().item() / d)
+            self.ceiling.fill_(0.0029 * width * math.sqrt(self.limit / d))
+        actor_group["lr"] = self.ceiling.clamp_(max=scheduled).item()
+        return {"charts/learning_rate": scheduled, "charts/kl_brake": actor_group["lr"] / scheduled}
+
+    @torch.no_grad()
+    def learn(self, agent: Agent, rollout: Rollout) -> None:
+        """KL = E[r - 1 - log r], with r the ratio that the update has left (Schulman 2020)."""
+        log_prob = agent.distribution.log_prob
+        outputs = agent.get_outputs(rollout.obs[:-1])
+        log_ratio = log_prob(rollout.actions, outputs) - log_prob(rollout.actions, rollout.outputs)
+        kl = ranks.join(log_ratio.expm1() - log_ratio, axis=1).mean().item()
+        self.ceiling.mul_(min(1.2, max(0.5, (self.limit / max(kl, 1e-12)) ** 0.25)))
+
+
+def make_optimizer(agent: Agent) -> torch.optim.Optimizer:
+    """Two groups, so that the brake holds the policy alone. The second has every other weight, one that you add too."""
+    policy = [*agent.actor.parameters(), *agent.distribution.parameters()]
+    others = [weights for weights in agent.parameters() if weights not in set(policy)]
+    return torch.optim.Adam([{"params": policy}, {"params": others}], eps=1e-5, fused=True)
+
+
+def anneal(optimizer: torch.optim.Optimizer, remaining: float, args: Args) -> float:
     """Set the step sizes and return the clip range, for the share of the run that remains."""
     actor_group, critic_group = optimizer.param_groups
     actor_group["lr"] = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     critic_group["lr"] = actor_group["lr"] * args.critic_lr_scale
-    clip_coef = args.clip_coef * (remaining if args.anneal_clip else 1.0)
-    return torch.tensor(clip_coef, device=agent.actor_logstd.device)  # a new float would compile the step again
+    return args.clip_coef * (remaining if args.anneal_clip else 1.0)
 
 
 # Evaluation
@@ -372,31 +618,40 @@ def anneal(agent: Agent, optimizer: torch.optim.Optimizer, remaining: float, arg
 class Policy(TrainedPolicy):
     """A trained agent as users see it: raw observations in, the environment's actions out, nothing learning."""
 
-    def __init__(self, agent: Agent, normalizer: dict[str, Any], norm_obs: bool) -> None:
+    def __init__(self, agent: Agent, normalizer: ObsNormalizer) -> None:
         super().__init__()
         self.agent = agent
-        self.norm_obs = norm_obs
-        self.mean = nn.Buffer(normalizer["mean"])
-        self.std = nn.Buffer((normalizer["var"] + 1e-8).sqrt())
+        self.normalizer = normalizer
 
     def forward(self, obs: Tensor, deterministic: bool = True) -> Tensor:  # [batch, obs_size] -> [batch, *shape]
-        if self.norm_obs:
-            obs = ((obs - self.mean) / self.std).clamp(-10, 10)
-        if deterministic:
-            return self.agent.scaler(self.agent.actor_mean(obs.float()))
-        noise = torch.randn(len(obs), len(self.agent.actor_logstd), device=obs.device)
-        return self.agent.scaler(self.agent.act(obs.float(), noise))
+        distribution = self.agent.distribution
+        outputs = self.agent.get_outputs(self.normalizer(obs))
+        return distribution.to_env(distribution.mode(outputs) if deterministic else distribution.sample(outputs))
 
 
 def load_policy(checkpoint: Checkpoint | str | Path) -> Policy:
     checkpoint = load_checkpoint(checkpoint)
     args = stored_args(Args, checkpoint)
-    agent = Agent(*stored_spaces(checkpoint), args)
-    agent.load_state_dict(checkpoint["agent"])
-    return Policy(agent, checkpoint["obs_normalizer"], args.norm_obs).ready(checkpoint)
+    observation_space, action_space = stored_spaces(checkpoint)
+    agent = load_part(Agent(observation_space, action_space, args), checkpoint, "agent")
+    normalizer = load_part(ObsNormalizer(observation_space.shape, args.norm_obs), checkpoint, "obs_normalizer")
+    return Policy(agent, normalizer).ready(checkpoint)
 
 
 # Training
+
+
+def settle_args(args: Args, envs: Envs) -> float:
+    """Fill in the flags that were left on auto, and return the discount factor."""
+    action_size = math.prod(envs.action_space.shape)
+    args.init_logstd = first_logstd(action_size, args)
+    if args.kl_limit is None:  # the KL divergence is a sum over the actions, so very many of them need more room
+        args.kl_limit = 0.025 + 0.006 * max(0, action_size - 20)
+    if args.compile is None:
+        args.compile = repays_compiling(args)
+    if args.gamma is None:  # 0.995 looks 200 steps ahead, and short episodes give the critic too little of that
+        args.gamma = 0.99 if (envs.max_episode_steps or math.inf) < 400 else 0.995
+    return args.gamma
 
 
 def train(args: Args, env: Factory | None = None, callback: Callback | None = None) -> Summary:
@@ -405,453 +660,39 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
         gamma = settle_args(args, envs)
         agent = Agent(envs.observation_space, envs.action_space, args)
         device = place(agent, args, envs.device)  # a GPU or several threads, if the work is large enough to gain
-        actor_weights = [*agent.actor_mean.parameters(), agent.actor_logstd]
-        groups = [{"params": actor_weights}, {"params": list(agent.critic.parameters())}]
-        optimizer = torch.optim.Adam(groups, eps=1e-5, fused=True)
-        step = CompiledStep(gradient_step, args) if args.compile else gradient_step
+        optimizer = make_optimizer(agent)
+        step = CompiledStep(gradient_step) if args.compile else gradient_step
         normalizer = ObsNormalizer(envs.observation_space.shape, args.norm_obs)
-        reward_scaler = RewardScaler(ranks.all_envs(args), gamma, args.centre_rewards)
-        additions = Additions(agent, optimizer, reward_scaler, args)
+        reward_scaler = RewardScaler(gamma, needless_offset if args.centre_rewards else None)
+        bonus = NoveltyBonus(args)
+        entropy_reward = variants.EntropyReward(args)
+        brake = Brake(args.kl_limit)
         state = {"agent": agent, "optimizer": optimizer, "obs_normalizer": normalizer, "reward_scaler": reward_scaler}
+        state |= {"novelty": bonus, "entropy_reward": entropy_reward, "brake": brake}  # all of these are saved
 
-        with Run(args, __file__, envs, state | additions.state, make_env, load_policy, callback) as run:
-            obs = normalizer(envs.reset(run.env_seeds), learn=True).to(device)
-            additions.start(envs, run)  # no line with `additions` is PPO: see below
+        with Run(args, __file__, envs, state, make_env, load_policy, callback) as run:
+            first_obs = envs.reset(run.env_seeds)
+            normalizer.learn(first_obs)
+            obs = normalizer(torch.from_numpy(first_obs)).to(device)
+            run.name_additions(
+                stagger_episodes=stagger(envs, args),
+                novelty_coef=bonus.coef,
+                centre_rewards=args.norm_reward,
+                final_std=args.anneal_std,
+            )
             for iteration in run.iterations:
                 remaining = 1 - iteration / args.num_iterations
-                clip_coef = anneal(agent, optimizer, remaining, args)
-                additions.hold_noise(remaining)
+                clip_coef = torch.tensor(anneal(optimizer, remaining, args), device=device)  # a float would recompile
+                charts: dict[str, Any] = agent.distribution.narrow(remaining, args)
                 rollout = collect_rollout(agent, envs, obs, normalizer, reward_scaler, args)
                 obs = rollout.obs[-1]
-                additions.add_bonuses(rollout, remaining)
-                with additions.braking(rollout):
-                    metrics = update(agent, optimizer, rollout, step, clip_coef, args)
-                run.end_iteration(metrics | additions.charts)  # logs, evaluates, saves and stops
+                charts |= bonus.add_to(rollout, remaining)
+                entropy_reward.add_to(rollout, agent.distribution)
+                charts |= brake.apply_to(optimizer.param_groups[0], agent, rollout)
+                charts |= update(agent, optimizer, rollout, step, clip_coef, args)
+                brake.learn(agent, rollout)
+                run.end_iteration(charts)  # logs, evaluates, saves and stops
     return run.summary
-
-
-# ======================================================================================================================
-# PPO ends here. The rest is optional, and a flag turns each part on or off.
-# ======================================================================================================================
-
-
-# Additions: putting observations, rewards and actions on one scale
-
-
-class RunningMoments:
-    """The mean and variance of all rows seen so far, by Welford's method, a batch at a time."""
-
-    def __init__(self, shape: tuple[int, ...] = ()) -> None:
-        self.mean = np.zeros(shape)
-        self.var = np.ones(shape)
-        self.count = 0
-
-    def update(self, rows: np.ndarray) -> None:
-        total = self.count + len(rows)
-        if self.count == 0:
-            self.mean = rows.mean(0, dtype=np.float64)  # keeps the offsets small, and so the variance precise
-        offsets = rows - self.mean
-        self.mean = self.mean + offsets.sum(0) / total
-        self.var = (self.var * self.count + (offsets * (rows - self.mean)).sum(0)) / total
-        self.count = total
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"mean": torch.tensor(self.mean), "var": torch.tensor(self.var), "count": self.count}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.mean = state["mean"].numpy()
-        self.var = state["var"].numpy()
-        self.count = state["count"]
-
-
-class ObsNormalizer(RunningMoments):
-    """Standardises observations. One serves all environments, and it works on their whole batch."""
-
-    def __init__(self, shape: tuple[int, ...], enabled: bool) -> None:
-        super().__init__(shape)
-        self.enabled = enabled
-
-    def __call__(self, obs: np.ndarray, learn: bool = False) -> Tensor:  # [envs, obs_size]
-        if self.enabled:
-            if learn:
-                self.update(obs)
-            obs = ((obs - self.mean) / np.sqrt(self.var + 1e-8)).clip(-10, 10)
-        return torch.from_numpy(obs.astype(np.float32))
-
-
-class RewardScaler(RunningMoments):
-    """Divides rewards by the deviation of the discounted return, so that values are near 1 on any task.
-
-    With `centre`, it first subtracts the mean reward. That leaves the best policy the same only while no episode can
-    end sooner than another: otherwise the mean is what it pays to stay alive, or costs.
-    """
-
-    def __init__(self, num_envs: int, gamma: float, centre: bool = False) -> None:
-        super().__init__()
-        self.gamma = gamma
-        self.centre = centre
-        self.discounted = np.zeros(num_envs)
-        self.ages = np.zeros(num_envs)  # steps into each environment's episode
-        self.rewards = RunningMoments()
-        self.level = 0.0  # the mean reward, once it is scaled
-        self.earliest_end = math.inf  # the length of the shortest episode that terminated
-        self.longest = 0.0
-
-    @property
-    def is_centring(self) -> bool:
-        return self.centre and self.earliest_end >= self.longest
-
-    def __call__(self, rewards: np.ndarray, ended: np.ndarray, terminated: np.ndarray | None = None) -> np.ndarray:
-        """All are [steps, envs]."""
-        if self.is_centring:
-            self.measure_episodes(ended, ended if terminated is None else terminated)
-        self.rewards.update(rewards.ravel())
-        offset = self.needless_offset() if self.is_centring else 0.0
-        returns = np.empty_like(rewards)
-        for t, reward in enumerate(rewards - offset):
-            returns[t] = self.gamma * self.discounted + reward
-            self.discounted = np.where(ended[t], 0.0, returns[t])
-        self.update(returns.ravel())
-        if not self.centre:  # the usual form, whose two constants assume that rewards are near 1
-            return (rewards / np.sqrt(self.var + 1e-8)).clip(-10, 10)
-        mean = self.rewards.mean
-        scale = np.sqrt(self.var + (1e-9 * mean) ** 2) or 1.0
-        self.level = float((mean - offset) / scale)
-        return ((rewards - mean) / scale).clip(-10, 10) + self.level
-
-    def needless_offset(self) -> float:
-        """The mean, but for some of a negative one. While steps cost, untried states look better, and get explored."""
-        mean = float(self.rewards.mean)
-        deviation = math.sqrt(self.rewards.var)
-        is_constant = deviation <= 1e-9 * abs(mean)
-        return mean + min(max(0.0, -mean), math.inf if is_constant else 3 * deviation)
-
-    def measure_episodes(self, ended: np.ndarray, terminated: np.ndarray) -> None:
-        ages = np.empty(ended.shape)
-        for t in range(len(ended)):
-            ages[t] = self.ages + 1
-            self.ages = np.where(ended[t], 0, ages[t])
-        self.longest = float(ages.max(initial=self.longest))
-        self.earliest_end = float(ages[terminated].min(initial=self.earliest_end))
-
-    def state_dict(self) -> dict[str, Any]:
-        lengths = [self.earliest_end, self.longest]
-        return super().state_dict() | {"rewards": self.rewards.state_dict(), "lengths": lengths}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        if "rewards" in state:  # an older run has not kept these
-            self.rewards.load_state_dict(state["rewards"])
-            self.earliest_end, self.longest = state["lengths"]
-
-
-class ActionScaler(nn.Module):
-    """From the policy's units to the environment's: [-1, 1] is stretched over the bounds, and the rest is clipped."""
-
-    def __init__(self, space: gym.spaces.Box, rescale: bool) -> None:
-        super().__init__()
-        low, high = (torch.from_numpy(bound) for bound in float32_bounds(space))
-        stretch = (low < high) & (high - low < 1e6) & rescale  # a huge range only means "unbounded"
-        self.shape = space.shape
-        self.low = nn.Buffer(low)
-        self.high = nn.Buffer(high)
-        self.centre = nn.Buffer(torch.where(stretch, (low + high) / 2, 0.0))
-        self.radius = nn.Buffer(torch.where(stretch, (high - low) / 2, 1.0))
-
-    def forward(self, actions: Tensor) -> Tensor:  # [batch, action_size] -> [batch, *shape]
-        return torch.addcmul(self.centre, self.radius, actions).clamp(self.low, self.high).view(-1, *self.shape)
-
-    def excess(self, actions: Tensor) -> Tensor:
-        """How far beyond the bounds each action lies, in the policy's units.
-
-        Out there all samples are clipped to one action, so only a penalty on this pulls a mean back.
-        """
-        return actions - actions.clamp((self.low - self.centre) / self.radius, (self.high - self.centre) / self.radius)
-
-
-# Additions: defaults that go by the task
-
-
-def settle_args(args: Args, envs: Envs) -> float:
-    """Fill in the flags that were left on auto, and return the discount factor."""
-    action_size = math.prod(envs.action_space.shape)
-    args.init_logstd = first_logstd(action_size, args)
-    if args.kl_limit is None:
-        args.kl_limit = default_kl_limit(action_size)
-    if args.compile is None:
-        args.compile = repays_compiling(args)
-    if args.gamma is None:  # 0.995 looks 200 steps ahead, and short episodes give the critic too little of that
-        args.gamma = 0.99 if (envs.max_episode_steps or math.inf) < 400 else 0.995
-    return args.gamma
-
-
-def first_logstd(action_size: int, args: Args) -> float:
-    """sigma = min(1, sqrt(2 / d)). Few actions need bold noise to find a reward; many would drown in it."""
-    return min(0.0, 0.5 * math.log(2 / action_size)) if args.init_logstd is None else float(args.init_logstd)
-
-
-def default_kl_limit(action_size: int) -> float:
-    """The KL divergence is a sum over the actions, so very many of them need more room."""
-    return 0.025 + 0.006 * max(0, action_size - 20)
-
-
-# Additions: exploring, and the size of a step
-
-
-@torch.no_grad()
-def narrow_noise(logstd: Tensor, remaining: float, args: Args, inherited: Tensor | None = None) -> None:
-    """Left alone, the noise collapses early on some tasks and never falls on others. Hold it in [top / 2, top].
-
-    A policy that came with less noise, `inherited`, is not pushed back up: it was not trained to bear more.
-    """
-    start = math.exp(first_logstd(len(logstd), args))
-    # Forced to go almost without noise, a policy can fall apart. So by default it may keep 0.12 to the end.
-    final, kept = (0.05, 0.12) if args.final_std is None else (args.final_std, 0.0)
-    top = remaining * start + (1 - remaining) * min(start, final)
-    bottom = torch.full_like(logstd, math.log(top / 2))
-    logstd.clamp_(min=bottom if inherited is None else torch.min(bottom, inherited))
-    logstd.clamp_(max=math.log(max(top, min(start, kept))))
-
-
-def novelty(obs: Tensor) -> Tensor:  # [steps, envs, obs_size], standardised -> [steps, envs]
-    """How lonely each observation is: log of the distance to the 8th nearest of 256 others (after Seo et al. 2021)."""
-    points = obs.flatten(0, 1)
-    others = points[torch.randint(len(points), (256,), device=obs.device)]
-    log_distance = (torch.cdist(points, others).topk(8, largest=False).values[:, -1] + 1e-3).log()
-    return (log_distance - log_distance.mean()).view(obs.shape[:2])  # centred, so that staying alive earns nothing
-
-
-class Brake:
-    """A ceiling on the actor's step size, which falls after an update whose KL divergence passed the limit.
-
-    The clip does not bound an update: samples inside their range go on moving all the others.
-    """
-
-    def __init__(self, limit: float) -> None:
-        self.limit = limit
-        self.ceiling: float | None = None
-
-    def step_size(self, scheduled: float, logstd: Tensor) -> float:
-        if self.ceiling is None:  # nothing is measured yet, but KL = sum_j (change in mu_j)^2 / (2 sigma_j^2)
-            self.ceiling = 0.012 * logstd.mean().exp().item() * math.sqrt(self.limit / len(logstd))
-        self.ceiling = min(self.ceiling, scheduled)
-        return self.ceiling
-
-    def learn(self, kl: float) -> None:
-        assert self.ceiling is not None
-        self.ceiling *= min(1.2, max(0.5, (self.limit / max(kl, 1e-12)) ** 0.25))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"ceiling": self.ceiling}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.ceiling = state["ceiling"]
-
-
-class Additions:
-    """What `train` does around PPO's rollout and update. With their flags off, these methods do nothing."""
-
-    def __init__(self, agent: Agent, optimizer: torch.optim.Optimizer, reward_scaler: RewardScaler, args: Args) -> None:
-        self.agent = agent
-        self.optimizer = optimizer
-        self.reward_scaler = reward_scaler
-        self.args = args
-        self.seeks_novelty = bool(args.novelty_coef) and args.norm_obs and args.norm_reward  # it needs both scales
-        self.brake = Brake(args.kl_limit) if args.kl_limit and args.kl_limit < math.inf else None
-        self.entropy_reward = EntropyReward()
-        self.state = {"entropy_reward": self.entropy_reward} | ({"brake": self.brake} if self.brake else {})
-        self.charts: dict[str, float] = {}
-
-    def start(self, envs: Envs, run: Run) -> None:
-        args = self.args
-        self.inherited_logstd = self.agent.actor_logstd.detach().clone()  # from --resume or --init-from, if any
-        staggers = args.stagger_episodes and envs.can_stagger()
-        if staggers and (limit := envs.max_episode_steps):
-            # In step, a rollout would hold only the starts of episodes, and a later one only their ends.
-            count = ranks.all_envs(args)
-            envs.cut_first_episodes(ranks.own([limit * index // count for index in range(count)]))
-        run.name_additions(
-            stagger_episodes=staggers,
-            novelty_coef=self.seeks_novelty,
-            centre_rewards=args.norm_reward,
-            final_std=args.anneal_std,
-        )
-
-    def hold_noise(self, remaining: float) -> None:
-        if self.args.anneal_std:
-            narrow_noise(self.agent.actor_logstd, remaining, self.args, self.inherited_logstd)
-
-    def add_bonuses(self, rollout: Rollout, remaining: float) -> None:
-        args = self.args
-        self.charts = {}
-        # With no reward to follow, the policy would follow the critic's errors, and soon stop exploring.
-        if self.seeks_novelty and (density := self.density_of_prizes(ranks.join(rollout.rewards, axis=1))) < 0.01:
-            rollout.rewards.add_(remaining * args.novelty_coef * novelty(rollout.obs[:-1]))
-            self.charts["charts/reward_density"] = density
-        if args.entropy_reward_scale:
-            entropy = gaussian_entropy(self.agent.actor_logstd.detach())
-            bonus = self.entropy_reward(ranks.join(rollout.rewards, axis=1), entropy)
-            rollout.rewards.add_(args.entropy_reward_scale * bonus)
-
-    def density_of_prizes(self, rewards: Tensor) -> float:
-        """The share of steps with an unusual reward. If those are penalties, all other steps are the prize."""
-        if self.reward_scaler.is_centring:
-            usual = rewards.median().item()
-            are_penalties = usual > self.reward_scaler.level + 1e-6  # they have pulled the mean below the usual reward
-        else:
-            usual = 0.0
-            are_penalties = bool(self.reward_scaler.mean < 0)
-        return 1.0 if are_penalties else (rewards != usual).count_nonzero().item() / rewards.numel()
-
-    @contextmanager
-    def braking(self, rollout: Rollout) -> Iterator[None]:
-        """Lower the actor's step size for one update, then measure how far the policy moved."""
-        if self.brake is None:
-            yield
-            return
-        obs = rollout.obs[:-1:8]  # a sample is enough
-        old_mean = self.agent.actor_mean(obs).detach()
-        old_logstd = self.agent.actor_logstd.detach().clone()
-        actor_group = self.optimizer.param_groups[0]
-        scheduled = actor_group["lr"]
-        actor_group["lr"] = self.brake.step_size(scheduled, old_logstd)
-        self.charts["charts/kl_brake"] = actor_group["lr"] / scheduled
-        yield
-        actor_group["lr"] = scheduled
-        kl = gaussian_kl(old_mean, old_logstd, self.agent.actor_mean(obs), self.agent.actor_logstd)
-        self.brake.learn(ranks.join(kl, axis=1).mean().item())
-
-
-def gaussian_kl(old_mean: Tensor, old_logstd: Tensor, mean: Tensor, logstd: Tensor) -> Tensor:
-    """KL(old || new) = sum of log(sigma / sigma_old) + (sigma_old^2 + (mu - mu_old)^2) / (2 sigma^2) - 1/2."""
-    spread = (2 * old_logstd).exp() + (mean - old_mean).square()
-    return (logstd - old_logstd + spread / (2 * (2 * logstd).exp()) - 0.5).sum(-1)
-
-
-# Variants: all are off by default
-
-
-def variant_inputs(batch: Batch, mean: Tensor, logstd: Tensor, args: Args) -> tuple[Tensor, Tensor, Tensor]:
-    """The actions, the mean and the log deviation, as --rpo-alpha and --constraint opt have the loss see them."""
-    actions = batch.actions
-    if "opt" in args.constraint:
-        mean = KeepNear.apply(mean, batch.means, args.opt_clip)
-        logstd = KeepNear.apply(logstd.expand_as(mean), batch.logstds, args.opt_clip)
-    if args.rpo_alpha:  # to the log-probability, noise taken from the action is noise added to the mean
-        actions = actions - args.rpo_alpha * (2 * torch.rand_like(mean) - 1)
-    return actions, mean, logstd
-
-
-def uses_loss_variants(args: Args) -> bool:
-    return tuple(args.barron_alpha_c) != (2, 1) or args.advantage_scaled_clip or tuple(args.constraint) != ("clip",)
-
-
-def barron_loss(x: Tensor, alpha: float, c: float) -> Tensor:
-    """rho(x) of Barron 2019 (arXiv 1701.03077): x^2 / 2 at alpha = 2, and gentler on outliers below that."""
-    u = (x / c).square()
-    b = abs(alpha - 2)
-    if alpha == 2:
-        return u / 2
-    if alpha == 0:
-        return torch.log1p(u / 2)
-    if alpha == -math.inf:
-        return -torch.expm1(-u / 2)
-    return b / alpha * torch.expm1(alpha / 2 * torch.log1p(u / b))
-
-
-def barron_slope(x: Tensor, alpha: float, c: float) -> Tensor:
-    """rho'(x)."""
-    u = (x / c).square()
-    if alpha == 2:
-        return x / c**2
-    if alpha == -math.inf:
-        return x / c**2 * torch.exp(-u / 2)
-    return x / c**2 * torch.exp((alpha / 2 - 1) * torch.log1p(u / abs(alpha - 2)))
-
-
-class KeepNear(torch.autograd.Function):
-    """The identity, except that an output more than `limit` from its old value cannot be pushed further away."""
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, old_output: Tensor, limit: float) -> Tensor:
-        ctx.save_for_backward(output - old_output > limit, output - old_output < -limit)
-        return output.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        above, below = ctx.saved_tensors
-        return grad.masked_fill(above & (grad < 0) | below & (grad > 0), 0.0), None, None
-
-
-def variant_terms(
-    ratio: Tensor,
-    advantages: Tensor,
-    values: Tensor,
-    entropy: Tensor,
-    kl: Tensor,
-    batch: Batch,
-    clip_coef: Tensor,
-    args: Args,
-    plain: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each sample's policy loss, value loss and entropy bonus, under the variants or, if `plain`, under none."""
-    alpha, c = (2.0, 1.0) if plain else args.barron_alpha_c
-    constraint = ("clip",) if plain else args.constraint
-    advantages = barron_slope(advantages, alpha, c)
-    radius = clip_coef * advantages.abs() if args.advantage_scaled_clip and not plain else clip_coef
-    policy_loss = -ratio * advantages
-    if "clip" in constraint:
-        policy_loss = torch.max(policy_loss, -ratio.clamp(1 - radius, 1 + radius) * advantages)
-    value_loss = barron_loss(values - batch.returns, alpha, c)
-    if args.clip_vloss:
-        clipped_values = batch.values + (values - batch.values).clamp(-radius, radius)
-        value_loss = torch.max(value_loss, barron_loss(clipped_values - batch.returns, alpha, c))
-    if "kl" in constraint:  # past the target, a sample keeps only a penalty that pulls it back
-        within = kl <= args.kl_target
-        penalty = args.kl_scale * (kl - args.kl_target).square() / args.kl_target
-        policy_loss = torch.where(within, policy_loss, penalty)
-        entropy = entropy * within
-    return policy_loss, value_loss, entropy
-
-
-def variant_change(
-    ratio: Tensor,
-    advantages: Tensor,
-    values: Tensor,
-    entropy: Tensor,
-    kl: Tensor,
-    batch: Batch,
-    clip_coef: Tensor,
-    args: Args,
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """The variants' loss less plain PPO's, and their metrics. As it is added, an edit to `ppo_loss` still counts."""
-    inputs = (ratio, advantages, values, entropy, kl, batch, clip_coef, args)
-    policy_loss, value_loss, bonus = variant_terms(*inputs)
-    plain_policy_loss, plain_value_loss, _ = variant_terms(*inputs, plain=True)
-    change = policy_loss - plain_policy_loss
-    change = change + args.vf_coef * (value_loss - plain_value_loss) - args.ent_coef * (bonus - entropy)
-    metrics = {"losses/policy_loss": policy_loss.detach().mean(), "losses/value_loss": value_loss.detach().mean()}
-    return change.mean(), metrics
-
-
-class EntropyReward:
-    """The policy's entropy in the units of the reward: times the root mean square of all rewards so far."""
-
-    def __init__(self) -> None:
-        self.sum_of_squares = 0.0
-        self.count = 0
-
-    def __call__(self, rewards: Tensor, entropy: Tensor) -> Tensor:
-        self.sum_of_squares += rewards.cpu().double().square().sum().item()
-        self.count += rewards.numel()
-        return math.sqrt(self.sum_of_squares / self.count) * entropy
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"sum_of_squares": self.sum_of_squares, "count": self.count}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.sum_of_squares = state["sum_of_squares"]
-        self.count = state["count"]
 
 
 if __name__ == "__main__":

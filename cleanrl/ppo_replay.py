@@ -23,32 +23,37 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cleanrl_utils.script import Addition, Hardware, Inherited, Network, Saving, Variant, rules
+from cleanrl import variants  # all are off by default, and then its calls change nothing
+from cleanrl_utils.script import Addition, Hardware, Inherited, Network, Saving, rules
 from cleanrl_utils.script import SimulatorArgs, UsageError, check_fits, exit_on_error, parse_args, prepared
 from cleanrl_utils.script import Envs, Factory, flatten, float32_bounds, load_env, make_batch
 from cleanrl_utils.script import StoredRows, compiled_together, has_fast_bfloat16, place, repays_compiling
-from cleanrl_utils.script import ActorInputs, Checkpoint, TrainedPolicy, load_checkpoint, stored_args, stored_spaces
+from cleanrl_utils.script import ActorInputs, Checkpoint, TrainedPolicy
+from cleanrl_utils.script import load_checkpoint, load_part, stored_args, stored_spaces
 from cleanrl_utils.script import Callback, Run, Summary
 
 MIN_LOGSTD, FIRST_LOGSTD, MAX_LOGSTD = -4.0, -0.15, 0.5  # at first, the squashed actions are close to uniform
 AXES_INTERVAL = 8  # updates between two searches for the principal axes
 MAX_AXES = 1024  # a layer with more inputs keeps Adam's own axes, since the search takes cubic time
 
+Outputs = tuple[Tensor, Tensor]
 Entropy = Annotated[float, rules.Range("from -2.5 to 0.68, as the policy's is", lambda value: -2.5 <= value <= 0.68)]
 EvenInt = Annotated[int, rules.Range("even, and 2 or more", lambda value: value >= 2 and value % 2 == 0)]
 Share = Annotated[float, rules.Range("above 0, and 1 at most", lambda value: 0 < value <= 1)]
+CriticCount = Annotated[rules.PositiveInt | None, rules.NETWORK]  # --init-from does not take it over
 
 
 @dataclass(kw_only=True)
-class Args(SimulatorArgs):
+class Args(variants.ReplayFlags, SimulatorArgs):
     """PPO's update with a critic that learns from replay, for continuous actions."""
 
     exp_name: str = Path(__file__).stem  # name of the experiment
@@ -64,7 +69,7 @@ class Args(SimulatorArgs):
 
     # The critic
     critic_sizes: Network[rules.Widths] = (256, 256)  # layer widths of the critic
-    num_critics: Network[rules.PositiveInt | None] = None  # by default 2 if an episode terminates before learning, or 1
+    num_critics: CriticCount = None  # by default 2 if an episode terminates before learning, or 1
     critic_learning_rate: rules.PositiveFloat = 1e-3  # Adam's step size for the critic
     critic_interval: rules.PositiveFloat = 16.0  # environment steps for each gradient step of the critic
     critic_batch_size: rules.PositiveInt = 256  # transitions in each of those gradient steps
@@ -89,15 +94,11 @@ class Args(SimulatorArgs):
     principal_axes: Addition[Inherited[bool]] = True  # step the critic along the principal axes of its layers' inputs
     max_grad_norm: Addition[rules.Limit] = 1.0  # longer gradients of the actor are scaled down to this norm
     norm_obs: Addition[Inherited[bool]] = True  # standardise observations by their running mean and variance
-    norm_reward: Addition[Inherited[bool]] = True  # divide rewards by the root mean square of the discounted return
-    centre_rewards: Addition[bool] = True  # and first subtract their mean, while all episodes are equally long
+    norm_reward: Addition[Inherited[bool]] = True  # divide rewards by the usual deviation of the discounted return
+    centre_rewards: Addition[bool] = True  # and first lower every value by that of an average state
     stagger_episodes: Addition[bool] = True  # cut the first episodes short, so that they do not run in step
     bfloat16: Hardware[bool | None] = None  # for the critic's hidden layers; by default on a CPU that is fast at it
     compile: Hardware[bool | None] = None  # torch.compile the updates; by default if the run is long enough to repay it
-
-    # Variants
-    actor_gradient: Variant[Literal["ppo", "sac"]] = "ppo"  # sac follows the critic's slope in the action, unclipped
-    noise_memory: Variant[rules.Fraction] = 0.0  # let the noise drift, with this correlation between steps at most
 
     @property
     def num_replayed(self) -> int:
@@ -116,6 +117,161 @@ def make_env(args: Args) -> gym.Env:
     env = load_env(args, actions=(gym.spaces.Box,))
     # Add your own wrappers here.
     return flatten(env, args)
+
+
+def stagger(envs: Envs, args: Args) -> bool:
+    """Cut the first episodes short. In step, one rollout would hold only starts of episodes, and another only ends."""
+    staggers = args.stagger_episodes and envs.can_stagger()
+    if staggers and (limit := envs.max_episode_steps):
+        envs.cut_first_episodes([limit * index // args.num_envs for index in range(args.num_envs)])
+    return staggers
+
+
+# Scales: one set of defaults has to serve observations, rewards and actions in any unit
+
+
+class ObsNormalizer(nn.Module):
+    """(obs - mean) / deviation, by all observations so far. An entry that has never changed comes out as 0."""
+
+    def __init__(self, shape: tuple[int, ...], enabled: bool) -> None:
+        super().__init__()
+        self.enabled = enabled
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.var = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.std = nn.Buffer(torch.full_like(self.var, math.inf), persistent=False)
+        self.register_load_state_dict_post_hook(ObsNormalizer.set_std)
+
+    def forward(self, obs: Tensor) -> Tensor:  # [batch, *shape]
+        return ((obs - self.mean) / self.std).clamp(-10, 10).float() if self.enabled else obs.float()
+
+    def learn(self, obs: np.ndarray) -> None:  # [envs, *shape]
+        """Add a batch to the moments (Chan et al. 1979), in NumPy, which is faster at such small arrays."""
+        if not self.enabled:
+            return
+        count, mean, var = self.count.numpy(), self.mean.numpy(), self.var.numpy()  # views of the buffers
+        if count == 0:
+            mean[...] = obs[0]  # keeps the offsets small, and so the variance precise
+        limit = 30 * self.std.numpy()  # or one freak number would own the variance for the rest of the run
+        offsets = np.maximum(np.minimum(obs - mean, limit), -limit)
+        total = float(count) + len(obs)
+        shift = offsets.sum(0) / total
+        var[...] = (var * count + np.square(offsets).sum(0)) / total - np.square(shift)
+        mean += shift
+        count[...] = total
+        self.set_std()
+
+    def set_std(self, *_: Any) -> None:
+        """No epsilon, which would assume a unit. A spread that is only the mean's rounding is no change."""
+        std = np.sqrt(self.var.numpy())
+        self.std.numpy()[...] = np.where(std > 1e-12 * np.abs(self.mean.numpy()), std, math.inf)
+
+
+class RecentMedian(nn.Module):
+    """The median of the last 50 numbers. Unlike a mean, it cannot be owned by one of them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.numbers = nn.Buffer(torch.zeros(50, dtype=torch.float64))
+        self.count = nn.Buffer(torch.tensor(0))
+
+    def add(self, number: float) -> None:
+        self.numbers[self.count % len(self.numbers)] = number
+        self.count.add_(1)
+
+    def forward(self) -> float:
+        return self.numbers[: self.count].median().item() if self.count else 0.0
+
+
+class RewardScaler(nn.Module):
+    """r' = (r - c * leak) / scale, with leak = 1 - gamma * (1 - terminated), so that values are near 1 on any task.
+
+    The leaks of any future, discounted, add up to 1. So every value falls by the same c, whether episodes end or not,
+    and the best policy stays as it is (Ng et al. 1999). To subtract the mean reward would put a price on living.
+    """
+
+    def __init__(self, gamma: float, offset: Callable[[np.ndarray], float] | None) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.offset = offset  # from a rollout's rewards to what c takes out of each; with None, c is 0
+        self.level = RecentMedian()  # c, the value of an average state
+        self.spread = RecentMedian()  # the deviation of the discounted return within a rollout
+        self.scale = 1.0
+
+    def forward(self, rewards: np.ndarray, leaks: np.ndarray) -> np.ndarray:
+        return (rewards - self.level() * leaks) / self.scale
+
+    def learn(self, rewards: np.ndarray, terminated: np.ndarray, ended: np.ndarray, idle: np.ndarray) -> np.ndarray:
+        """Learn from a rollout, and return its scaled rewards. All are [steps, envs]."""
+        leaks = np.where(idle, 0.0, 1 - self.gamma * ~terminated)
+        mean_leak = leaks[~idle].mean() or 1 / len(leaks)  # at gamma = 1, nothing leaks until an episode terminates
+        self.level.add(self.offset(rewards[~idle]) / mean_leak if self.offset else 0.0)
+        returns = rewards - self.level() * leaks
+        for t in range(1, len(returns)):
+            returns[t] += self.gamma * returns[t - 1] * ~ended[t - 1]
+        spread = float(returns[~idle].std())
+        if spread > 1e-12 * abs(self.level()):  # a rollout with nothing but c says nothing of the unit
+            self.spread.add(spread)
+        self.scale = max(self.spread(), spread / 10) or 1.0  # a freak reward shrinks its own rollout, and no other
+        return self(rewards, leaks)
+
+
+class BoundsScaler(nn.Module):
+    """From the policy's units to the environment's: [-1, 1] is stretched over the bounds."""
+
+    def __init__(self, space: gym.spaces.Box) -> None:
+        super().__init__()
+        low, high = (torch.from_numpy(bound) for bound in float32_bounds(space))
+        self.shape = space.shape
+        self.low = nn.Buffer(low)
+        self.high = nn.Buffer(high)
+
+    def forward(self, actions: Tensor) -> Tensor:  # [batch, action_size] -> [batch, *shape]
+        stretched = torch.addcmul((self.low + self.high) / 2, (self.high - self.low) / 2, actions)
+        return stretched.clamp(self.low, self.high).view(-1, *self.shape)  # rounding may pass a bound
+
+
+# The action distribution
+
+
+class SquashedGaussian(nn.Module):
+    """The distribution of actions: a = tanh(u), with u from a Gaussian whose mean and spread the actor gives.
+
+    Its methods take what `forward` returns, called the outputs: the mean of u, and the log of its deviation.
+    """
+
+    def __init__(self, space: gym.spaces.Box) -> None:
+        super().__init__()
+        self.action_size = math.prod(space.shape)
+        self.size = 2 * self.action_size  # how many numbers the actor has to give
+        self.to_env = BoundsScaler(space)
+
+    def forward(self, given: Tensor) -> Outputs:  # [..., size] -> two of [..., action_size]
+        mean, spread = given.chunk(2, dim=-1)
+        start = math.log((FIRST_LOGSTD - MIN_LOGSTD) / (MAX_LOGSTD - FIRST_LOGSTD))
+        return mean, MIN_LOGSTD + (MAX_LOGSTD - MIN_LOGSTD) * torch.sigmoid(spread + start)  # keeps it in its range
+
+    def unsquashed(self, outputs: Outputs, noise: Tensor) -> Tensor:  # -> [..., action_size]
+        """u = mu + sigma * noise."""
+        mean, logstd = outputs
+        return mean + logstd.exp() * noise
+
+    def sample(self, outputs: Outputs, noise: Tensor | None = None) -> Tensor:  # -> [..., action_size]
+        return self.unsquashed(outputs, torch.randn_like(outputs[0]) if noise is None else noise).tanh()
+
+    def mode(self, outputs: Outputs) -> Tensor:  # -> [..., action_size]
+        return outputs[0].tanh()
+
+    def log_prob(self, u: Tensor, outputs: Outputs) -> Tensor:  # -> [...]
+        """Of u, since the tanh's slope cancels in a ratio."""
+        mean, logstd = outputs
+        return (-0.5 * ((u - mean) / logstd.exp()).square() - logstd - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+    def entropy(self, outputs: Outputs, noise: Tensor) -> Tensor:  # -> [...]
+        """H = sum_j log sigma_j + log(2 pi e) / 2 + E log(1 - tanh(u_j)^2), with one draw of u for the expectation."""
+        u = self.unsquashed(outputs, noise)
+        log_slope = 2 * (math.log(2) - u - nn.functional.softplus(-2 * u))  # stays finite where tanh rounds to 1
+        return (outputs[1] + 0.5 * math.log(2 * math.pi * math.e) + log_slope).sum(-1)
 
 
 # Agent
@@ -158,7 +314,8 @@ class Critic(nn.Module):
         super().__init__()
         built = range(args.num_critics or 2)
         self.networks = nn.ModuleList(make_network(inputs, args.critic_sizes, 1, 1.0) for _ in built)
-        self.count = args.num_critics or 0  # how many are in use; at 0, settle_critics has yet to say
+        self.count = 0  # how many are in use; at 0, none has learned yet
+        self.register_load_state_dict_pre_hook(Critic.take_any_number)
 
     def in_use(self) -> list[Any]:
         return list(self.networks)[: self.count or None]
@@ -171,45 +328,40 @@ class Critic(nn.Module):
         return torch.tensor(self.count)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.count = int(state)
+        self.count = min(int(state), len(self.networks))
+
+    def take_any_number(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        """The run of --init-from may have had more networks, or fewer."""
+        loaded = {name: state.get(name, own) for name, own in self.state_dict(prefix=prefix).items()}
+        state.clear()
+        state.update(loaded)
 
 
 class Agent(nn.Module):
-    """The policy draws u from a Gaussian, and acts with a = tanh(u). The critic values a state and an action."""
+    """The actor says what to do in a state, and the critic how much reward to expect from a state and an action."""
 
     def __init__(self, observation_space: gym.spaces.Box, action_space: gym.spaces.Box, args: Args) -> None:
         super().__init__()
-        self.action_size = math.prod(action_space.shape)
+        self.distribution = SquashedGaussian(action_space)
         seen = ActorInputs(observation_space, args.critic_only_keys)  # by default, all of the observation
-        self.actor = seen.before(make_network(seen.size, args.hidden_sizes, 2 * self.action_size, 0.01))
-        self.critic = Critic(observation_space.shape[0] + self.action_size, args)
+        self.actor = seen.before(make_network(seen.size, args.hidden_sizes, self.distribution.size, 0.01))
+        self.critic = Critic(observation_space.shape[0] + self.distribution.action_size, args)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
-        if args.principal_axes:
-            add_axes(self.critic)
-        self.scaler = BoundsScaler(action_space)
+        for layer in self.critic.modules() if args.principal_axes else []:
+            if isinstance(layer, nn.Linear) and layer.in_features <= MAX_AXES:
+                layer.axes = nn.Buffer(torch.eye(layer.in_features))  # the directions in which Adam steps it
 
-    def gaussian(self, obs: Tensor) -> tuple[Tensor, Tensor]:  # [..., obs_size] -> two of [..., action_size]
-        """The mean of u and the log of its deviation, which a sigmoid keeps in its range."""
-        mean, spread = self.actor(obs).chunk(2, dim=-1)
-        start = math.log((FIRST_LOGSTD - MIN_LOGSTD) / (MAX_LOGSTD - FIRST_LOGSTD))
-        return mean, MIN_LOGSTD + (MAX_LOGSTD - MIN_LOGSTD) * torch.sigmoid(spread + start)
+    def get_outputs(self, obs: Tensor) -> Outputs:  # [..., obs_size]
+        return self.distribution(self.actor(obs))
 
     def act(self, obs: Tensor, noise: Tensor | None = None) -> Tensor:  # [batch, obs_size] -> [batch, action_size]
-        """a = tanh(mu(s) + sigma(s) * noise), from -1 to 1."""
-        mean, logstd = self.gaussian(obs)
-        return torch.tanh(mean + logstd.exp() * (torch.randn_like(mean) if noise is None else noise))
+        """Actions drawn from the policy, from -1 to 1."""
+        return self.distribution.sample(self.get_outputs(obs), noise)
 
 
-def gaussian_log_prob(actions: Tensor, mean: Tensor, logstd: Tensor) -> Tensor:  # [..., action_size] -> [...]
-    """log pi(a) = sum_j -(a_j - mu_j)^2 / (2 sigma_j^2) - log sigma_j - log(2 pi) / 2."""
-    return (-0.5 * ((actions - mean) / logstd.exp()).square() - logstd - 0.5 * math.log(2 * math.pi)).sum(-1)
-
-
-def squashed_entropy(mean: Tensor, logstd: Tensor, noise: Tensor) -> Tensor:  # [..., action_size] -> [...]
-    """H = sum_j log sigma_j + log(2 pi e) / 2 + E log(1 - tanh(u_j)^2), with one draw of u for the expectation."""
-    u = mean + logstd.exp() * noise
-    log_slope = 2 * (math.log(2) - u - nn.functional.softplus(-2 * u))  # stays finite where tanh rounds to 1
-    return (logstd + 0.5 * math.log(2 * math.pi * math.e) + log_slope).sum(-1)
+def policy_weights(agent: Agent) -> list[nn.Parameter]:
+    """Every weight but the critics', one that you add too."""
+    return [weights for name, weights in agent.named_parameters() if not name.startswith(("critic.", "target_critic."))]
 
 
 # Rollout
@@ -229,19 +381,18 @@ class Rollout(NamedTuple):
 
 @torch.no_grad()
 def collect_rollout(
-    agent: Agent, envs: Envs, obs: np.ndarray, normalizer: "ObsNormalizer", memory: float, args: Args
+    agent: Agent, envs: Envs, obs: np.ndarray, normalizer: ObsNormalizer, noises: Tensor
 ) -> tuple[Rollout, np.ndarray]:
-    """Act for `num_steps` steps. Also returns the observations where the next rollout starts."""
-    device = agent.scaler.low.device
+    """Act once for each row of `noises` [steps, envs, action_size]. Also returns where the next rollout starts."""
     steps = []
-    size = agent.action_size
-    noises = drifting_noise(size, memory, args) if memory else torch.randn(args.num_steps, args.num_envs, size)
-    for noise in noises.to(device):
-        actions = agent.act(normalizer(obs, learn=True).to(device), noise)
-        step = envs.step(agent.scaler(actions).cpu().numpy())
+    for noise in noises:
+        normalizer.learn(obs)
+        actions = agent.act(normalizer(torch.from_numpy(obs)).to(noises.device), noise)
+        step = envs.step(agent.distribution.to_env(actions).cpu().numpy())
         ended = step.terminated | step.truncated
         next_obs = np.where(ended[:, None], step.final_obs, step.obs)
-        steps.append((obs, actions.cpu().numpy(), step.reward, next_obs, step.terminated, ended, envs.idle))
+        rewards = step.reward.astype(np.float32).astype(np.float64)  # as the buffer will round them
+        steps.append((obs, actions.cpu().numpy(), rewards, next_obs, step.terminated, ended, envs.idle))
         obs = step.obs
     return Rollout(*map(np.stack, zip(*steps))), obs
 
@@ -267,7 +418,7 @@ class ReplayBuffer:
     REWARD, IS_LAST, IS_TERMINAL = -3, -2, -1
 
     def __init__(
-        self, envs: Envs, normalizer: "ObsNormalizer", reward_scaler: "ReturnScaler", device: torch.device, args: Args
+        self, envs: Envs, normalizer: ObsNormalizer, reward_scaler: RewardScaler, device: torch.device, args: Args
     ) -> None:
         self.normalizer = normalizer
         self.reward_scaler = reward_scaler
@@ -300,283 +451,31 @@ class ReplayBuffer:
         return indices
 
     def states(self, indices: np.ndarray) -> Tensor:  # [batch] -> [batch, obs_size]
-        return self.normalizer(self.rows.take(indices, self.obs)).to(self.device)
+        return self.normalizer(torch.from_numpy(self.rows.take(indices, self.obs))).to(self.device)
 
     def transitions(self, indices: np.ndarray, return_steps: int, gamma: float) -> Transitions:
         """From each index, n = `return_steps` steps, or as many as come before a last row."""
         ahead = indices[:, None] + np.arange(return_steps)  # [batch, return_steps]
         counts = np.cumprod(self.rows.take(ahead, self.IS_LAST) == 0, axis=1)  # 1 before the first last row, then 0
         n = counts.sum(1)
-        rewards = self.reward_scaler(self.rows.take(ahead, self.REWARD))
-        returns = (counts * rewards * gamma ** np.arange(return_steps)).sum(1)
+        returns = (counts * self.rows.take(ahead, self.REWARD) * gamma ** np.arange(return_steps)).sum(1)
         # A time limit ends the episode but not the task, so only a termination zeroes the value that follows.
         discounts = gamma**n * (1 - self.rows.take(indices + n, self.IS_TERMINAL))
         return Transitions(
             obs=self.states(indices),
             actions=torch.from_numpy(self.rows.take(indices, self.action)).to(self.device),
-            returns=torch.tensor(returns, dtype=torch.float32, device=self.device),
+            returns=torch.tensor(self.reward_scaler(returns, 1 - discounts), dtype=torch.float32, device=self.device),
             discounts=torch.tensor(discounts, dtype=torch.float32, device=self.device),
             next_obs=self.states(indices + n),
         )
 
 
-# The critic's update
-
-
-def critic_loss(agent: Agent, batch: Transitions) -> tuple[Tensor, dict[str, Tensor]]:
-    """L = (Q(s, a) - y)^2 / 2, with y = sum_k gamma^k r_k + gamma^n min Q_target(s', a') and a' from today's policy."""
-    with torch.no_grad():
-        next_values = agent.target_critic(batch.next_obs, agent.act(batch.next_obs)).amin(0)  # the lowest critic's
-        targets = batch.returns + batch.discounts * next_values
-    errors = agent.critic(batch.obs, batch.actions) - targets  # [critics, batch]
-    loss = 0.5 * errors.square().mean()
-    return loss, {
-        "losses/value_loss": loss.detach(),
-        "losses/explained_variance": 1 - errors.detach().var(correction=0) / targets.var(correction=0),
-        "charts/q_value": targets.mean(),
-    }
-
-
-def critic_step(agent: Agent, optimizer: torch.optim.Optimizer, batch: Transitions, args: Args) -> dict[str, Tensor]:
-    """Learn from one minibatch. --compile turns this whole function into one graph."""
-    loss, metrics = critic_loss(agent, batch)
-    optimizer.zero_grad()
-    loss.backward()
-    step_along_axes(agent.critic, optimizer)  # optimizer.step(), and see "Additions"
-    with torch.no_grad():  # the targets come from a trailing copy, so that the critic does not chase its own steps
-        for trailing, weights in zip(agent.target_critic.parameters(), agent.critic.parameters()):
-            trailing.lerp_(weights, args.tau)
-    return metrics
-
-
-def update_critic(
-    agent: Agent, optimizer: torch.optim.Optimizer, buffer: ReplayBuffer, step: Callable, args: Args
-) -> dict[str, Tensor]:
-    history = []
-    for _ in range(math.ceil(args.batch_size / args.critic_interval)):
-        indices = buffer.draw(args.critic_batch_size)
-        batch = buffer.transitions(indices, min(args.return_steps, args.num_steps), args.gamma)
-        history.append(step(agent, optimizer, batch, args))
-    return mean_metrics(history) | {"charts/critics": torch.tensor(agent.critic.count)}
-
-
-def mean_metrics(history: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {tag: torch.stack([row[tag] for row in history]).mean() for tag in history[0]}
-
-
-# Advantages
-
-
-class Batch(NamedTuple):
-    obs: Tensor  # [states, 1, obs_size]
-    noise: Tensor  # [states, draws, action_size]
-    samples: Tensor  # [states, draws, action_size]  u, before the tanh
-    log_probs: Tensor  # [states, draws]  of u, under the policy that drew it
-    advantages: Tensor  # [states, draws]
-    unit: Tensor  # [states, 1]  what the advantages were divided by
-
-
-@torch.no_grad()
-def estimate_advantages(agent: Agent, obs: Tensor, args: Args) -> Batch:  # [states, obs_size]
-    """A(s, a_i) = Q(s, a_i) - mean_j Q(s, a_j), with every a_j drawn now, from the policy as it is."""
-    obs = obs[:, None]
-    mean, logstd = agent.gaussian(obs)
-    noise = torch.randn(len(obs), args.actions_per_state // 2, agent.action_size, device=obs.device)
-    noise = torch.cat([noise, -noise], dim=1)  # in a mirrored pair, the critic's slope cancels out of the mean
-    samples = mean + logstd.exp() * noise
-    pieces = zip(obs.expand(-1, args.actions_per_state, -1).split(64), samples.tanh().split(64))  # these fit the cache
-    values = torch.cat([agent.critic(states, actions, exact=True).mean(0) for states, actions in pieces])
-    advantages = values - values.mean(1, keepdim=True)
-    unit = advantages.std() + 1e-8
-    log_probs = gaussian_log_prob(samples, mean, logstd)
-    return Batch(obs, noise, samples, log_probs, advantages / unit, unit.repeat(len(obs), 1))
-
-
-# The actor's update
-
-
-def ppo_loss(agent: Agent, batch: Batch, ent_coef: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """L = -min(r A, clip(r, 1 - eps, 1 + eps) A) - c_ent H, with r = pi(a) / pi_old(a)."""
-    mean, logstd = agent.gaussian(batch.obs)
-    entropy = squashed_entropy(mean, logstd, batch.noise).mean()
-    log_ratio = gaussian_log_prob(batch.samples, mean, logstd) - batch.log_probs  # the tanh's slope cancels in a ratio
-    ratio = log_ratio.exp()
-
-    # The pessimistic minimum: a sample stops pulling once its ratio has moved far enough in the helpful direction.
-    clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-    policy_loss = -torch.min(ratio * batch.advantages, clipped_ratio * batch.advantages).mean()
-    if args.actor_gradient == "sac":  # not PPO: see "Variants"
-        policy_loss = sac_loss(agent, batch, mean, logstd)
-    loss = policy_loss - ent_coef * entropy
-
-    with torch.no_grad():
-        return loss, {
-            "losses/policy_loss": policy_loss.detach(),
-            "losses/entropy": entropy.detach(),
-            "losses/old_approx_kl": -log_ratio.mean(),
-            "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
-            "losses/clipfrac": (ratio != clipped_ratio).float().mean(),
-            "charts/policy_std": logstd.exp().mean(),
-        }
-
-
-def gradient_step(
-    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, indices: Tensor, ent_coef: Tensor, args: Args
-) -> dict[str, Tensor]:
-    """Learn from one minibatch. --compile turns this whole function into one graph."""
-    minibatch = Batch(*[column.index_select(0, indices) for column in batch])
-    loss, metrics = ppo_loss(agent, minibatch, ent_coef, args)
-    optimizer.zero_grad()
-    loss.backward()
-    metrics["losses/grad_norm"] = nn.utils.clip_grad_norm_(agent.actor.parameters(), args.max_grad_norm)
-    optimizer.step()
-    return metrics
-
-
-def update(
-    agent: Agent, optimizer: torch.optim.Optimizer, obs: Tensor, step: Callable, ent_coef: float, args: Args
-) -> dict[str, Tensor]:
-    """Make `update_epochs` passes over these states, and return the last pass's metrics."""
-    batch = estimate_advantages(agent, obs, args)
-    weight = torch.tensor(ent_coef, device=obs.device)  # a new float would compile the step again
-    for _ in range(args.update_epochs):
-        minibatches = torch.randperm(len(obs), device=obs.device).tensor_split(args.num_minibatches)
-        history = [step(agent, optimizer, batch, indices, weight, args) for indices in minibatches]
-    return mean_metrics(history)
-
-
-def states_to_learn_in(rollout: Rollout, buffer: ReplayBuffer, args: Args) -> Tensor:  # [states, obs_size]
-    """The rollout's, and replayed ones, so that the policy stays good where the critic's targets ask it to act."""
-    recent = buffer.normalizer(rollout.obs[~rollout.idle]).to(buffer.device)
-    return torch.cat([recent, buffer.states(buffer.draw(args.num_replayed + int(rollout.idle.sum())))])
-
-
-class EntropyControl:
-    """Steers the entropy's weight, as a thermostat would: log c_ent += 0.1 * clip(wanted - actual, -1, 1)."""
-
-    def __init__(self, action_size: int, args: Args) -> None:
-        assert args.start_entropy is not None
-        self.action_size = action_size
-        self.start = args.start_entropy
-        self.final = args.final_entropy
-        self.wanted = self.start
-        self.coef = args.ent_coef
-
-    def learn(self, entropy: float, remaining: float) -> dict[str, float]:
-        scheduled = remaining * self.start + (1 - remaining) * self.final
-        self.wanted = min(self.wanted, scheduled)  # a run that is extended does not get its noise back
-        gap = np.clip(self.wanted - entropy / self.action_size, -1, 1)
-        self.coef = float(np.clip(self.coef * math.exp(0.1 * gap), 1e-4, 100))  # from further out it is slow to return
-        return {"charts/ent_coef": self.coef, "charts/wanted_entropy": self.wanted * self.action_size}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"wanted": self.wanted, "coef": self.coef}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.wanted = state["wanted"]
-        self.coef = state["coef"]
-
-
-def anneal(optimizer: torch.optim.Optimizer, learning_rate: float, remaining: float, args: Args) -> None:
-    """Set the step size for the share of the run that remains."""
-    optimizer.param_groups[0]["lr"] = learning_rate * (0.1 + 0.9 * remaining if args.anneal_lr else 1.0)
-
-
-# Evaluation
-
-
-class Policy(TrainedPolicy):
-    """A trained agent as users see it: raw observations in, the environment's actions out, nothing learning."""
-
-    def __init__(self, agent: Agent, normalizer: dict[str, Any], norm_obs: bool) -> None:
-        super().__init__()
-        self.agent = agent
-        self.norm_obs = norm_obs
-        self.mean = nn.Buffer(normalizer["mean"])
-        self.std = nn.Buffer((normalizer["var"] + 1e-8).sqrt())
-
-    def forward(self, obs: Tensor, deterministic: bool = True) -> Tensor:  # [batch, obs_size] -> [batch, *shape]
-        if self.norm_obs:
-            obs = ((obs - self.mean) / self.std).clamp(-10, 10)
-        if deterministic:
-            mean, _ = self.agent.gaussian(obs.float())
-            return self.agent.scaler(mean.tanh())
-        return self.agent.scaler(self.agent.act(obs.float()))
-
-
-def load_policy(checkpoint: Checkpoint | str | Path) -> Policy:
-    checkpoint = load_checkpoint(checkpoint)
-    args = stored_args(Args, checkpoint)
-    agent = Agent(*stored_spaces(checkpoint), args)
-    agent.load_state_dict(checkpoint["agent"])
-    return Policy(agent, checkpoint["obs_normalizer"], args.norm_obs).ready(checkpoint)
-
-
-# Training
-
-
-def train(args: Args, env: Factory | None = None, callback: Callback | None = None) -> Summary:
-    """`env` makes an environment, in place of --env-id. `callback` gets each update's metrics; True ends the run."""
-    with prepared(args, __file__, env) as args, make_batch(make_env, args) as envs:
-        learning_starts = settle_args(args, envs)
-        agent = Agent(envs.observation_space, envs.action_space, args)
-        device = place(agent, args, envs.device)  # a GPU or several threads, if the work is large enough to gain
-        settle_precision(agent, device, args)
-        optimizer = torch.optim.Adam(agent.actor.parameters(), fused=True)
-        critic_optimizer = torch.optim.Adam(agent.critic.parameters(), betas=(0.9, 0.99), fused=True)
-        steps: list[Callable] = [gradient_step, critic_step]
-        step_actor, step_critic = compiled_together(steps) if args.compile else steps
-        entropy = EntropyControl(agent.action_size, args)
-        normalizer = ObsNormalizer(envs.observation_space.shape, args.norm_obs)
-        reward_scaler = ReturnScaler(args.num_envs, args.gamma, args.norm_reward, args.centre_rewards)
-        buffer = ReplayBuffer(envs, normalizer, reward_scaler, device, args)
-        state = {"agent": agent, "optimizer": optimizer, "critic_optimizer": critic_optimizer, "entropy": entropy}
-        state |= {"obs_normalizer": normalizer, "reward_scaler": reward_scaler, "replay": buffer.rows}
-
-        with Run(args, __file__, envs, state, make_env, load_policy, callback) as run:
-            obs = envs.reset(run.env_seeds)
-            start_additions(envs, run, args)
-            memory = 0.0  # of the noise, which is fresh at every step unless --noise-memory lets it drift
-            for iteration in run.iterations:
-                remaining = 1 - iteration / args.num_iterations
-                anneal(optimizer, args.learning_rate, remaining, args)
-                anneal(critic_optimizer, args.critic_learning_rate, remaining, args)
-                rollout, obs = collect_rollout(agent, envs, obs, normalizer, memory, args)
-                buffer.add(rollout)
-                reward_scaler.update(rollout)
-                metrics: dict[str, Any] = {"charts/buffer_rows": len(buffer.rows)}
-                if args.noise_memory:  # see "Variants"
-                    memory = metrics["charts/noise_memory"] = remaining * noise_memory(rollout, args)
-                if (iteration + 1) * args.batch_size >= learning_starts:
-                    settle_critics(agent, buffer)
-                    if args.principal_axes and (iteration % AXES_INTERVAL == 0 or not optimizer.state):
-                        for network in agent.critic.in_use():
-                            find_axes(network, critic_optimizer, critic_inputs(buffer))
-                    metrics |= update_critic(agent, critic_optimizer, buffer, step_critic, args)
-                    states = states_to_learn_in(rollout, buffer, args)
-                    metrics |= update(agent, optimizer, states, step_actor, entropy.coef, args)
-                    metrics |= entropy.learn(metrics["losses/entropy"].item(), remaining)
-                run.end_iteration(metrics)  # logs, evaluates, saves and stops
-    return run.summary
-
-
-# ======================================================================================================================
-# The method ends here. The rest speeds up learning, puts things on one scale, checks flags, and holds the variants.
-# ======================================================================================================================
-
-
-# Additions: Adam along principal axes
+# Adam along principal axes
 #
 # Adam gives each weight its own step size, which is little help where a layer's inputs move together, as hidden units
 # do. Along the eigenvectors R of E[x x^T] they do not. So Adam gets the gradient G R, and its step S is turned back
 # to S R^T. That is one side of SOAP (Vyas et al. 2024, arXiv 2409.11321), with R from the inputs as in K-FAC.
-# The actor has no axes: with them it learned to balance a double pendulum more slowly.
-
-
-def add_axes(critic: Critic) -> None:
-    for layer in critic.modules():
-        if isinstance(layer, nn.Linear) and layer.in_features <= MAX_AXES:
-            layer.axes = nn.Buffer(torch.eye(layer.in_features))
+# The actor has no axes: with them it learns to balance more slowly.
 
 
 @torch.no_grad()
@@ -614,127 +513,208 @@ def critic_inputs(buffer: ReplayBuffer) -> Tensor:  # [batch, obs_size + action_
     return torch.cat([batch.obs, batch.actions], dim=-1)
 
 
-# Additions: putting observations, rewards and actions on one scale
+# The critic's update
 
 
-class RunningMoments:
-    """The mean and variance of all rows seen so far, by Welford's method, a batch at a time."""
-
-    def __init__(self, shape: tuple[int, ...] = ()) -> None:
-        self.mean = np.zeros(shape)
-        self.var = np.ones(shape)
-        self.count = 0
-
-    def update(self, rows: np.ndarray) -> None:
-        total = self.count + len(rows)
-        if self.count == 0:
-            self.mean = rows.mean(0, dtype=np.float64)  # keeps the offsets small, and so the variance precise
-        offsets = rows - self.mean
-        self.mean = self.mean + offsets.sum(0) / total
-        self.var = (self.var * self.count + (offsets * (rows - self.mean)).sum(0)) / total
-        self.count = total
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"mean": torch.tensor(self.mean), "var": torch.tensor(self.var), "count": self.count}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.mean = state["mean"].numpy()
-        self.var = state["var"].numpy()
-        self.count = state["count"]
+def critic_loss(agent: Agent, batch: Transitions) -> tuple[Tensor, dict[str, Tensor]]:
+    """L = (Q(s, a) - y)^2 / 2, with y = sum_k gamma^k r_k + gamma^n min Q_target(s', a') and a' from today's policy."""
+    with torch.no_grad():
+        next_values = agent.target_critic(batch.next_obs, agent.act(batch.next_obs)).amin(0)  # the lowest critic's
+        targets = batch.returns + batch.discounts * next_values
+    values = agent.critic(batch.obs, batch.actions)  # [critics, batch]
+    # Values are near 1. Past an error of 10 the loss goes on straight, as the buffer never forgets a freak reward.
+    loss = nn.functional.huber_loss(values, targets.expand_as(values), delta=10.0)
+    return loss, {
+        "losses/value_loss": loss.detach(),
+        "losses/explained_variance": 1 - (values.detach() - targets).var(correction=0) / targets.var(correction=0),
+        "charts/q_value": targets.mean(),
+    }
 
 
-class ObsNormalizer(RunningMoments):
-    """Standardises observations. One serves all environments, and it works on their whole batch."""
-
-    def __init__(self, shape: tuple[int, ...], enabled: bool) -> None:
-        super().__init__(shape)
-        self.enabled = enabled
-
-    def __call__(self, obs: np.ndarray, learn: bool = False) -> Tensor:  # [envs, obs_size]
-        if self.enabled:
-            if learn:
-                self.update(obs)
-            obs = ((obs - self.mean) / np.sqrt(self.var + 1e-8)).clip(-10, 10)
-        return torch.from_numpy(obs.astype(np.float32))
+def critic_step(agent: Agent, optimizer: torch.optim.Optimizer, batch: Transitions, args: Args) -> dict[str, Tensor]:
+    """Learn from one minibatch. --compile turns this whole function into one graph."""
+    loss, metrics = critic_loss(agent, batch)
+    optimizer.zero_grad()
+    loss.backward()
+    step_along_axes(agent.critic, optimizer)
+    with torch.no_grad():  # the targets come from a trailing copy, so that the critic does not chase its own steps
+        for trailing, weights in zip(agent.target_critic.parameters(), agent.critic.parameters()):
+            trailing.lerp_(weights, args.tau)
+    return metrics
 
 
-class ReturnScaler:
-    """Divides rewards by the root mean square of the discounted return, so that values are near 1 on any task.
+def mean_metrics(history: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {tag: torch.stack([row[tag] for row in history]).mean() for tag in history[0]}
 
-    With `centre`, it first subtracts the mean reward. That leaves the best policy the same only while no episode can
-    end sooner than another: otherwise the mean is what it pays to stay alive, or costs.
 
-    With m taken from every reward, a return is G - m C, where C is the return of a reward of 1. So the sums of the
-    products of G and C give the root mean square for any m, however often that changes.
+def update_critic(
+    agent: Agent, optimizer: torch.optim.Optimizer, buffer: ReplayBuffer, step: Callable, args: Args
+) -> dict[str, Tensor]:
+    history = []
+    for _ in range(math.ceil(args.batch_size / args.critic_interval)):
+        indices = buffer.draw(args.critic_batch_size)
+        batch = buffer.transitions(indices, min(args.return_steps, args.num_steps), args.gamma)
+        history.append(step(agent, optimizer, batch, args))
+    return mean_metrics(history) | {"charts/critics": torch.tensor(agent.critic.count)}
+
+
+@torch.no_grad()
+def settle_critics(agent: Agent, buffer: ReplayBuffer, args: Args) -> None:
+    """When learning starts: use both critics if an episode has terminated, and otherwise the first alone.
+
+    A policy seeks out its critic's hopeful errors, and where a fall ends the episode, those cost it everything. The
+    lower of two values has fewer (Fujimoto et al. 2018). Elsewhere one critic takes less time.
     """
-
-    def __init__(self, num_envs: int, gamma: float, enabled: bool, centre: bool) -> None:
-        self.gamma = gamma
-        self.enabled = enabled
-        self.centre = centre
-        self.discounted = np.zeros((num_envs, 2))  # G and C of each environment's episode so far
-        self.ages = np.zeros(num_envs)  # steps into that episode
-        self.products = np.zeros((2, 2))
-        self.rewards = RunningMoments()
-        self.extremes = [math.inf, -math.inf]  # the lowest reward and the highest
-        self.earliest_end = math.inf  # the length of the shortest episode that terminated
-        self.longest = 0.0
-        self.offset = 0.0
-        self.scale = 1.0
-
-    def __call__(self, rewards: np.ndarray) -> np.ndarray:
-        return (rewards.astype(np.float64) - self.offset) / self.scale
-
-    def update(self, rollout: Rollout) -> None:
-        if not self.enabled:
-            return
-        rewards = rollout.rewards.astype(np.float32).astype(np.float64)  # as the buffer rounds them
-        for reward, terminated, ended, idle in zip(rewards, rollout.terminated, rollout.ended, rollout.idle):
-            self.discounted = self.gamma * self.discounted + np.stack([reward, np.ones_like(reward)], axis=1)
-            self.products += self.discounted[~idle].T @ self.discounted[~idle]
-            self.ages += 1
-            self.longest = float(self.ages.max(initial=self.longest))
-            self.earliest_end = float(self.ages[terminated].min(initial=self.earliest_end))
-            self.discounted[ended | idle] = 0
-            self.ages[ended | idle] = 0
-        paid = rewards[~rollout.idle]
-        self.rewards.update(paid)
-        self.extremes = [float(paid.min(initial=self.extremes[0])), float(paid.max(initial=self.extremes[1]))]
-
-        self.offset = float(self.rewards.mean) if self.centre and self.earliest_end >= self.longest else 0.0
-        weights = np.array([1.0, -self.offset])
-        mean_square = max(0.0, weights @ self.products @ weights) / self.rewards.count
-        largest = max(abs(reward - self.offset) for reward in self.extremes)
-        # A first rare prize must not swamp the critic, and the rounding of a constant reward is no signal.
-        self.scale = max(math.sqrt(mean_square), largest / 10, 1e-6 * abs(self.offset)) or 1.0
-
-    def state_dict(self) -> dict[str, Any]:
-        sums = {"products": torch.tensor(self.products), "rewards": self.rewards.state_dict()}
-        return sums | {"extremes": self.extremes, "lengths": [self.earliest_end, self.longest]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.products = state["products"].numpy().copy()
-        self.rewards.load_state_dict(state["rewards"])
-        self.extremes = state["extremes"]
-        self.earliest_end, self.longest = state["lengths"]
+    trained = agent.critic.count  # by the run of --init-from
+    terminates = buffer.rows.take(np.arange(len(buffer.rows)), buffer.IS_TERMINAL).any()
+    agent.critic.count = agent.target_critic.count = args.num_critics or max(trained, 2 if terminates else 1)
+    # Beside a trained critic, a blank one would mislead the policy. So it starts as a rough copy.
+    for index in range(trained, agent.critic.count if trained else 0):
+        networks = agent.critic.networks[index], agent.critic.networks[0], agent.target_critic.networks[index]
+        for weights, learned, trailing in zip(*[network.parameters() for network in networks]):
+            trailing.copy_(weights.lerp_(learned, 0.9))
 
 
-class BoundsScaler(nn.Module):
-    """From the policy's units to the environment's: [-1, 1] is stretched over the bounds."""
+# Advantages
 
-    def __init__(self, space: gym.spaces.Box) -> None:
+
+class Batch(NamedTuple):
+    obs: Tensor  # [states, 1, obs_size]
+    noise: Tensor  # [states, draws, action_size]
+    samples: Tensor  # [states, draws, action_size]  u, before the tanh
+    log_probs: Tensor  # [states, draws]  of u, under the policy that drew it
+    advantages: Tensor  # [states, draws]
+    unit: Tensor  # [states, 1]  what the advantages were divided by
+
+
+@torch.no_grad()
+def estimate_advantages(agent: Agent, obs: Tensor, args: Args) -> Batch:  # [states, obs_size]
+    """A(s, a_i) = Q(s, a_i) - mean_j Q(s, a_j), with every a_j drawn now, from the policy as it is."""
+    distribution = agent.distribution
+    obs = obs[:, None]
+    outputs = agent.get_outputs(obs)
+    noise = torch.randn(len(obs), args.actions_per_state // 2, distribution.action_size, device=obs.device)
+    noise = torch.cat([noise, -noise], dim=1)  # in a mirrored pair, the critic's slope cancels out of the mean
+    samples = distribution.unsquashed(outputs, noise)
+    pieces = zip(obs.expand(-1, args.actions_per_state, -1).split(64), samples.tanh().split(64))  # these fit the cache
+    values = torch.cat([agent.critic(states, actions, exact=True).mean(0) for states, actions in pieces])
+    advantages = values - values.mean(1, keepdim=True)
+    unit = advantages.std() + 1e-8
+    log_probs = distribution.log_prob(samples, outputs)
+    return Batch(obs, noise, samples, log_probs, advantages / unit, unit.repeat(len(obs), 1))
+
+
+# The actor's update
+
+
+def ppo_loss(agent: Agent, batch: Batch, ent_coef: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """L = -min(r A, clip(r, 1 - eps, 1 + eps) A) - c_ent H, with r = pi(a) / pi_old(a)."""
+    outputs = agent.get_outputs(batch.obs)
+    entropy = agent.distribution.entropy(outputs, batch.noise).mean()
+    log_ratio = agent.distribution.log_prob(batch.samples, outputs) - batch.log_probs
+    ratio = log_ratio.exp()
+
+    # The pessimistic minimum: a sample stops pulling once its ratio has moved far enough in the helpful direction.
+    clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    policy_loss = -torch.min(ratio * batch.advantages, clipped_ratio * batch.advantages).mean()
+    if args.actor_gradient == "sac":  # this variant replaces the term
+        policy_loss = variants.sac_loss(agent.critic, batch, agent.distribution.sample(outputs))
+    loss = policy_loss - ent_coef * entropy
+
+    with torch.no_grad():
+        return loss, {
+            "losses/policy_loss": policy_loss.detach(),
+            "losses/entropy": entropy.detach(),
+            "losses/old_approx_kl": -log_ratio.mean(),
+            "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
+            "losses/clipfrac": (ratio != clipped_ratio).float().mean(),
+            "charts/policy_std": outputs[1].exp().mean(),
+        }
+
+
+def gradient_step(
+    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, indices: Tensor, ent_coef: Tensor, args: Args
+) -> dict[str, Tensor]:
+    """Learn from one minibatch. --compile turns this whole function into one graph."""
+    minibatch = Batch(*[column.index_select(0, indices) for column in batch])
+    loss, metrics = ppo_loss(agent, minibatch, ent_coef, args)
+    optimizer.zero_grad()
+    loss.backward()
+    metrics["losses/grad_norm"] = nn.utils.clip_grad_norm_(policy_weights(agent), args.max_grad_norm)
+    optimizer.step()
+    return metrics
+
+
+def update(
+    agent: Agent, optimizer: torch.optim.Optimizer, obs: Tensor, step: Callable, ent_coef: float, args: Args
+) -> dict[str, Tensor]:
+    """Make `update_epochs` passes over these states, and return the last pass's metrics."""
+    batch = estimate_advantages(agent, obs, args)
+    weight = torch.tensor(ent_coef, device=obs.device)  # a new float would compile the step again
+    for _ in range(args.update_epochs):
+        minibatches = torch.randperm(len(obs), device=obs.device).tensor_split(args.num_minibatches)
+        history = [step(agent, optimizer, batch, indices, weight, args) for indices in minibatches]
+    return mean_metrics(history)
+
+
+def states_to_learn_in(rollout: Rollout, buffer: ReplayBuffer, args: Args) -> Tensor:  # [states, obs_size]
+    """The rollout's, and replayed ones, so that the policy stays good where the critic's targets ask it to act."""
+    recent = buffer.normalizer(torch.from_numpy(rollout.obs[~rollout.idle])).to(buffer.device)
+    return torch.cat([recent, buffer.states(buffer.draw(args.num_replayed + int(rollout.idle.sum())))])
+
+
+class EntropyControl(nn.Module):
+    """Steers the entropy's weight, as a thermostat would: log c_ent += 0.1 * clip(wanted - actual, -1, 1)."""
+
+    def __init__(self, action_size: int, args: Args) -> None:
         super().__init__()
-        low, high = (torch.from_numpy(bound) for bound in float32_bounds(space))
-        self.shape = space.shape
-        self.low = nn.Buffer(low)
-        self.high = nn.Buffer(high)
+        assert args.start_entropy is not None
+        self.action_size = action_size
+        self.start = args.start_entropy
+        self.final = args.final_entropy
+        self.wanted = nn.Buffer(torch.tensor(self.start, dtype=torch.float64))
+        self.coef = nn.Buffer(torch.tensor(args.ent_coef, dtype=torch.float64))
 
-    def forward(self, actions: Tensor) -> Tensor:  # [batch, action_size] -> [batch, *shape]
-        stretched = torch.addcmul((self.low + self.high) / 2, (self.high - self.low) / 2, actions)
-        return stretched.clamp(self.low, self.high).view(-1, *self.shape)  # rounding may pass a bound
+    def learn(self, entropy: float, remaining: float) -> dict[str, float]:
+        scheduled = remaining * self.start + (1 - remaining) * self.final
+        self.wanted.clamp_(max=scheduled)  # a run that is extended does not get its noise back
+        gap = (self.wanted - entropy / self.action_size).clamp(-1, 1)
+        self.coef.mul_((0.1 * gap).exp()).clamp_(1e-4, 100)  # from further out it is slow to return
+        return {"charts/ent_coef": self.coef.item(), "charts/wanted_entropy": self.wanted.item() * self.action_size}
 
 
-# Additions: starting a run
+def anneal(optimizer: torch.optim.Optimizer, learning_rate: float, remaining: float, args: Args) -> None:
+    """Set the step size for the share of the run that remains."""
+    optimizer.param_groups[0]["lr"] = learning_rate * (0.1 + 0.9 * remaining if args.anneal_lr else 1.0)
+
+
+# Evaluation
+
+
+class Policy(TrainedPolicy):
+    """A trained agent as users see it: raw observations in, the environment's actions out, nothing learning."""
+
+    def __init__(self, agent: Agent, normalizer: ObsNormalizer) -> None:
+        super().__init__()
+        self.agent = agent
+        self.normalizer = normalizer
+
+    def forward(self, obs: Tensor, deterministic: bool = True) -> Tensor:  # [batch, obs_size] -> [batch, *shape]
+        distribution = self.agent.distribution
+        outputs = self.agent.get_outputs(self.normalizer(obs))
+        return distribution.to_env(distribution.mode(outputs) if deterministic else distribution.sample(outputs))
+
+
+def load_policy(checkpoint: Checkpoint | str | Path) -> Policy:
+    checkpoint = load_checkpoint(checkpoint)
+    args = stored_args(Args, checkpoint)
+    observation_space, action_space = stored_spaces(checkpoint)
+    agent = load_part(Agent(observation_space, action_space, args), checkpoint, "agent")
+    normalizer = load_part(ObsNormalizer(observation_space.shape, args.norm_obs), checkpoint, "obs_normalizer")
+    return Policy(agent, normalizer).ready(checkpoint)
+
+
+# Training
 
 
 def settle_args(args: Args, envs: Envs) -> int:
@@ -760,20 +740,12 @@ def settle_args(args: Args, envs: Envs) -> int:
         raise UsageError(f"the entropy can only fall. Raise --start-entropy to {args.final_entropy} or more.")
     draws = (args.batch_size + args.num_replayed) * args.actions_per_state * math.prod(envs.action_space.shape)
     check_fits(16 * draws, "The actor's batch", "Lower --actions-per-state or --replayed-states.")
-    units = envs.observation_space.shape[0] + (args.num_critics or 2) * sum(args.critic_sizes)
+    critics = args.num_critics or 2
+    weights = sum(a * b for a, b in pairwise([envs.observation_space.shape[0], *args.critic_sizes, 1]))
+    check_fits(24 * critics * weights, f"Keeping {critics:,} critics", "Lower --num-critics or --critic-sizes.")
+    units = envs.observation_space.shape[0] + critics * sum(args.critic_sizes)
     check_fits(16 * args.critic_batch_size * units, "The critic's batch", "Lower --critic-batch-size.")
     return args.learning_starts
-
-
-def settle_critics(agent: Agent, buffer: ReplayBuffer) -> None:
-    """Once, when learning starts: use both critics if an episode has terminated, and otherwise the first alone.
-
-    A policy seeks out its critic's hopeful errors, and where a fall ends the episode, those cost it everything. The
-    lower of two values has fewer (Fujimoto et al. 2018). Elsewhere one critic takes less time.
-    """
-    if not agent.critic.count:
-        terminates = buffer.rows.take(np.arange(len(buffer.rows)), buffer.IS_TERMINAL).any()
-        agent.critic.count = agent.target_critic.count = 2 if terminates else 1
 
 
 def settle_precision(agent: Agent, device: torch.device, args: Args) -> None:
@@ -783,49 +755,50 @@ def settle_precision(agent: Agent, device: torch.device, args: Args) -> None:
     agent.critic.use_bfloat16 = agent.target_critic.use_bfloat16 = args.bfloat16
 
 
-def start_additions(envs: Envs, run: Run, args: Args) -> None:
-    staggers = args.stagger_episodes and envs.can_stagger()
-    if staggers and (limit := envs.max_episode_steps):
-        # In step, a rollout would hold only the starts of episodes, and a later one only their ends.
-        envs.cut_first_episodes([limit * index // args.num_envs for index in range(args.num_envs)])
-    run.name_additions(stagger_episodes=staggers, centre_rewards=args.norm_reward)
+def train(args: Args, env: Factory | None = None, callback: Callback | None = None) -> Summary:
+    """`env` makes an environment, in place of --env-id. `callback` gets each update's metrics; True ends the run."""
+    with prepared(args, __file__, env) as args, make_batch(make_env, args) as envs:
+        learning_starts = settle_args(args, envs)
+        agent = Agent(envs.observation_space, envs.action_space, args)
+        device = place(agent, args, envs.device)  # a GPU or several threads, if the work is large enough to gain
+        settle_precision(agent, device, args)
+        optimizer = torch.optim.Adam(policy_weights(agent), fused=True)
+        critic_optimizer = torch.optim.Adam(agent.critic.parameters(), betas=(0.9, 0.99), fused=True)
+        steps: list[Callable] = [gradient_step, critic_step]
+        step_actor, step_critic = compiled_together(steps) if args.compile else steps
+        entropy = EntropyControl(agent.distribution.action_size, args)
+        noise = variants.ActionNoise(agent.distribution.action_size, args)  # by default, standard normal
+        normalizer = ObsNormalizer(envs.observation_space.shape, args.norm_obs)
+        reward_scaler = RewardScaler(args.gamma, np.mean if args.centre_rewards else None)
+        buffer = ReplayBuffer(envs, normalizer, reward_scaler, device, args)
+        state = {"agent": agent, "optimizer": optimizer, "critic_optimizer": critic_optimizer, "entropy": entropy}
+        state |= {"obs_normalizer": normalizer, "reward_scaler": reward_scaler, "replay": buffer.rows}
 
-
-# Variants: off by default
-
-
-def noise_memory(rollout: Rollout, args: Args) -> float:
-    """c^4, so that noise lasts a quarter as long as a state. c is the median entry's correlation with its next value.
-
-    Fresh noise at every step cancels out before a slow body has moved. A quick one answers to each step's own.
-    """
-    now = rollout.obs[~rollout.idle].astype(np.float64)
-    then = rollout.next_obs[~rollout.idle].astype(np.float64)
-    change = np.square(then - now).mean(0)
-    spread = now.var(0) + then.var(0)
-    moves = (change > 0) & (spread > 0)
-    correlation = np.median(1 - change[moves] / spread[moves]) if moves.any() else 0.0
-    return min(max(0.0, float(correlation)) ** 4, args.noise_memory)
-
-
-def drifting_noise(action_size: int, memory: float, args: Args) -> Tensor:  # [steps, envs, action_size]
-    """x_t = rho x_t-1 + sqrt(1 - rho^2) xi_t, which at any one step is the standard normal that the policy expects."""
-    rho = memory * (torch.arange(args.num_envs)[:, None] + 0.5) / args.num_envs  # each environment has its own
-    noise = torch.randn(args.num_steps, args.num_envs, action_size)
-    for t in range(1, args.num_steps):
-        noise[t] = rho * noise[t - 1] + (1 - rho**2).sqrt() * noise[t]
-    return noise
-
-
-def sac_loss(agent: Agent, batch: Batch, mean: Tensor, logstd: Tensor) -> Tensor:
-    """L = -Q(s, tanh(mu + sigma * noise)), differentiated through the action (Haarnoja et al. 2018).
-
-    It takes one action in each state, as SAC does, and is in the advantages' unit, so that only the gradient differs.
-    """
-    frozen = {name: weights.detach() for name, weights in agent.critic.named_parameters()}
-    actions = torch.tanh(mean + logstd.exp() * torch.randn_like(mean))
-    values = torch.func.functional_call(agent.critic, frozen, (batch.obs, actions), {"exact": True})
-    return -(values / batch.unit).mean()
+        with Run(args, __file__, envs, state, make_env, load_policy, callback) as run:
+            obs = envs.reset(run.env_seeds)
+            run.name_additions(stagger_episodes=stagger(envs, args), centre_rewards=args.norm_reward)
+            for iteration in run.iterations:
+                remaining = 1 - iteration / args.num_iterations
+                anneal(optimizer, args.learning_rate, remaining, args)
+                anneal(critic_optimizer, args.critic_learning_rate, remaining, args)
+                rollout, obs = collect_rollout(agent, envs, obs, normalizer, noise.draw().to(device))
+                buffer.add(rollout)
+                if args.norm_reward:
+                    reward_scaler.learn(rollout.rewards, rollout.terminated, rollout.ended, rollout.idle)
+                charts: dict[str, Any] = {"charts/buffer_rows": len(buffer.rows)} | noise.learn(rollout, remaining)
+                if (iteration + 1) * args.batch_size >= learning_starts:
+                    is_first = not optimizer.state
+                    if is_first:
+                        settle_critics(agent, buffer, args)
+                    if args.principal_axes and (is_first or iteration % AXES_INTERVAL == 0):
+                        for network in agent.critic.in_use():
+                            find_axes(network, critic_optimizer, critic_inputs(buffer))
+                    charts |= update_critic(agent, critic_optimizer, buffer, step_critic, args)
+                    states = states_to_learn_in(rollout, buffer, args)
+                    charts |= update(agent, optimizer, states, step_actor, entropy.coef.item(), args)
+                    charts |= entropy.learn(charts["losses/entropy"].item(), remaining)
+                run.end_iteration(charts)  # logs, evaluates, saves and stops
+    return run.summary
 
 
 if __name__ == "__main__":

@@ -18,7 +18,9 @@ each under a flag:
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -32,7 +34,7 @@ from cleanrl_utils.script import ScriptArgs, check_fits, exit_on_error, parse_ar
 from cleanrl_utils.script import Envs, Factory, float32_bounds, load_env, make_batch, without_idle
 from cleanrl_utils.script import MASK, Field, Packed, action_entries, choices_of, is_named, join, pack
 from cleanrl_utils.script import place
-from cleanrl_utils.script import Checkpoint, StructuredPolicy, load_checkpoint, stored_args, stored_spaces
+from cleanrl_utils.script import Checkpoint, StructuredPolicy, load_checkpoint, load_part, stored_args, stored_spaces
 from cleanrl_utils.script import Callback, Run, Summary
 from cleanrl_utils.script import ranks  # for torchrun's processes. With one process, its calls change nothing.
 
@@ -74,13 +76,13 @@ class Args(ScriptArgs):
     mask_actions: Addition[Inherited[bool]] = True  # apply the environment's action mask, if it has one
     bootstrap_truncation: Addition[bool] = True  # at a time limit, go on with the last observation's value
     recompute_gae: Addition[bool | None] = None  # estimate advantages again in every epoch; by default if no images
-    norm_adv: Addition[rules.MinibatchSwitch] = True  # standardise the advantages of each minibatch
+    norm_adv: Addition[bool] = True  # standardise the advantages
     max_grad_norm: Addition[rules.Limit] = 0.5  # longer gradients are scaled down to this norm
     clip_vloss: Addition[bool] = False  # also clip the change in value to --clip-coef
     target_kl: Addition[rules.PositiveFloat | None] = None  # end an update after an epoch whose KL passes this
-    norm_obs: Addition[Inherited[bool]] = True  # standardise vectors; centre images, and scale them by their range
-    norm_reward: Addition[bool] = True  # divide rewards by the running deviation of the discounted return
-    centre_rewards: Addition[bool] = True  # and first subtract their mean, while all episodes are equally long
+    norm_obs: Addition[Inherited[bool]] = True  # standardise vectors; centre images, and scale each channel
+    norm_reward: Addition[bool] = True  # divide rewards by the usual deviation of the discounted return
+    centre_rewards: Addition[bool] = True  # and first lower every value by that of an average state
     layer_norm: Addition[Inherited[bool]] = True  # normalise each hidden layer
     rescale_actions: Addition[Inherited[bool]] = True  # map the policy's [-1, 1] onto the action bounds
     bound_coef: Addition[rules.NonNegativeFloat] = 0.01  # weight of the penalty on action means outside the bounds
@@ -97,6 +99,291 @@ def make_env(args: Args) -> gym.Env:
     env = load_env(args, actions=(gym.Space,), flattens=False)
     # Add your own wrappers here.
     return pack(env, args, args.ignore_keys, args.mask_actions)
+
+
+# Scales: one set of defaults has to serve observations, rewards and actions in any unit
+
+
+class ObsNormalizer(nn.Module):
+    """(obs - mean) / deviation, by all observations so far. An entry that has never changed comes out as 0."""
+
+    def __init__(self, shape: tuple[int, ...], enabled: bool) -> None:
+        super().__init__()
+        self.enabled = enabled
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.var = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.std = nn.Buffer(torch.full_like(self.var, math.inf), persistent=False)
+        self.register_load_state_dict_post_hook(ObsNormalizer.set_std)
+
+    def forward(self, obs: Tensor) -> Tensor:  # [batch, *shape]
+        return ((obs - self.mean) / self.std).clamp(-10, 10).float() if self.enabled else obs.float()
+
+    def learn(self, obs: np.ndarray) -> None:  # [envs, *shape]
+        """Add a batch to the moments (Chan et al. 1979), in NumPy, which is faster at such small arrays."""
+        if not self.enabled:
+            return
+        count, mean, var = self.count.numpy(), self.mean.numpy(), self.var.numpy()  # views of the buffers
+        if count == 0:
+            mean[...] = obs[0]  # keeps the offsets small, and so the variance precise
+        limit = 30 * self.std.numpy()  # or one freak number would own the variance for the rest of the run
+        offsets = np.maximum(np.minimum(obs - mean, limit), -limit)
+        total = float(count) + len(obs)
+        shift = offsets.sum(0) / total
+        var[...] = (var * count + np.square(offsets).sum(0)) / total - np.square(shift)
+        mean += shift
+        count[...] = total
+        self.set_std()
+
+    def set_std(self, *_: Any) -> None:
+        """No epsilon, which would assume a unit. A spread that is only the mean's rounding is no change."""
+        std = np.sqrt(self.var.numpy())
+        self.std.numpy()[...] = np.where(std > 1e-12 * np.abs(self.mean.numpy()), std, math.inf)
+
+
+class EntryNormalizer(nn.Module):
+    """Standardises each entry that is a vector. Images stay as they are until they reach their encoder."""
+
+    def __init__(self, space: Packed, enabled: bool) -> None:
+        super().__init__()
+        self.space = space
+        self.names = [name for name, field in space.fields.items() if field.kind == "vector"]
+        self.vectors: Any = nn.ModuleList(ObsNormalizer(space.fields[name].shape, enabled) for name in self.names)
+
+    def forward(self, obs: Entries) -> Entries:
+        """A trained policy is given only the entries that its actor sees."""
+        return obs | {name: normalizer(obs[name]) for name, normalizer in zip(self.names, self.vectors) if name in obs}
+
+    def observe(self, packed: np.ndarray, device: torch.device, learn: bool = False) -> Entries:  # [envs, bytes]
+        """From what the environments give to what the agent takes."""
+        arrays = self.space.unpack(packed)
+        if learn:
+            for name, normalizer in zip(self.names, self.vectors):
+                normalizer.learn(arrays[name])
+        obs = self({name: torch.from_numpy(array) for name, array in arrays.items()})
+        return {name: entry.to(device) for name, entry in obs.items()}
+
+
+class PixelScaler(nn.Module):
+    """x / (the declared range), or with `adapts`, (x - the mean image) / (a quarter of the channel's range so far).
+
+    A still background drowns what moves, a grid that declares 0..255 may hold only 0..10, and depth is not in colour's
+    unit.
+    """
+
+    def __init__(self, field: Field, adapts: bool) -> None:
+        super().__init__()
+        self.adapts = adapts
+        self.axes = (1 + field.rows_axis, 2 + field.rows_axis)  # of the rows and columns, in a batch
+        channels = [1 if axis in self.axes else size for axis, size in enumerate(field.shape, 1)]
+        is_box = isinstance(field.space, gym.spaces.Box)
+        declared = float(field.space.high.max()) - float(field.space.low.min()) if is_box else 1.0
+        self.unit = nn.Buffer(torch.full(channels, declared if 0 < declared < 1e6 else 1.0))
+        self.mean = nn.Buffer(torch.zeros(field.shape))
+        self.lowest = nn.Buffer(torch.full(channels, math.inf))
+        self.highest = nn.Buffer(torch.full(channels, -math.inf))
+        self.count = nn.Buffer(torch.zeros(()))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.to(torch.float32, copy=True).sub_(self.mean).mul_(1 / self.unit)
+
+    def learn(self, images: Tensor) -> None:
+        """Called between rollouts only, so that an update sees the same input as the rollout did."""
+        if not self.adapts:
+            return
+        rows, columns = self.axes
+        lows = ranks.join(images.amin(rows, keepdim=True).amin(columns, keepdim=True)).float().sort(0).values
+        highs = ranks.join(images.amax(rows, keepdim=True).amax(columns, keepdim=True)).float().sort(0).values
+        self.lowest.clamp_(max=lows[:2][-1])  # the second lowest and highest, so that no one image owns the range
+        self.highest.clamp_(min=highs[-2:][0])
+        self.unit.copy_(torch.where(self.highest > self.lowest, (self.highest - self.lowest) / 4, self.unit))
+        sample = ranks.join(images[:: len(images) // 64 | 1])  # an odd step, which passes through the environments
+        self.mean.lerp_(sample.float().clamp(self.lowest, self.highest).mean(0), 1 / self.count.add_(1))
+
+
+class RecentMedian(nn.Module):
+    """The median of the last 50 numbers. Unlike a mean, it cannot be owned by one of them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.numbers = nn.Buffer(torch.zeros(50, dtype=torch.float64))
+        self.count = nn.Buffer(torch.tensor(0))
+
+    def add(self, number: float) -> None:
+        self.numbers[self.count % len(self.numbers)] = number
+        self.count.add_(1)
+
+    def forward(self) -> float:
+        return self.numbers[: self.count].median().item() if self.count else 0.0
+
+
+class RewardScaler(nn.Module):
+    """r' = (r - c * leak) / scale, with leak = 1 - gamma * (1 - terminated), so that values are near 1 on any task.
+
+    The leaks of any future, discounted, add up to 1. So every value falls by the same c, whether episodes end or not,
+    and the best policy stays as it is (Ng et al. 1999). To subtract the mean reward would put a price on living.
+    """
+
+    def __init__(self, gamma: float, offset: Callable[[np.ndarray], float] | None) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.offset = offset  # from a rollout's rewards to what c takes out of each; with None, c is 0
+        self.level = RecentMedian()  # c, the value of an average state
+        self.spread = RecentMedian()  # the deviation of the discounted return within a rollout
+        self.scale = 1.0
+
+    def forward(self, rewards: np.ndarray, leaks: np.ndarray) -> np.ndarray:
+        return (rewards - self.level() * leaks) / self.scale
+
+    def learn(self, rewards: np.ndarray, terminated: np.ndarray, ended: np.ndarray, idle: np.ndarray) -> np.ndarray:
+        """Learn from a rollout, and return its scaled rewards. All are [steps, envs]."""
+        leaks = np.where(idle, 0.0, 1 - self.gamma * ~terminated)
+        mean_leak = leaks[~idle].mean() or 1 / len(leaks)  # at gamma = 1, nothing leaks until an episode terminates
+        self.level.add(self.offset(rewards[~idle]) / mean_leak if self.offset else 0.0)
+        returns = rewards - self.level() * leaks
+        for t in range(1, len(returns)):
+            returns[t] += self.gamma * returns[t - 1] * ~ended[t - 1]
+        spread = float(returns[~idle].std())
+        if spread > 1e-12 * abs(self.level()):  # a rollout with nothing but c says nothing of the unit
+            self.spread.add(spread)
+        self.scale = max(self.spread(), spread / 10) or 1.0  # a freak reward shrinks its own rollout, and no other
+        return self(rewards, leaks)
+
+
+def needless_offset(rewards: np.ndarray) -> float:
+    """The mean, but for some of a negative one. While steps cost, untried states look better, and get explored."""
+    mean = float(rewards.mean())
+    deviation = float(rewards.std())
+    is_constant = deviation <= 1e-12 * abs(mean)
+    return mean + min(max(0.0, -mean), math.inf if is_constant else 3 * deviation)
+
+
+class ActionScaler(nn.Module):
+    """From the policy's units to the environment's: [-1, 1] is stretched over the bounds, and the rest is clipped."""
+
+    def __init__(self, space: gym.spaces.Box, rescale: bool) -> None:
+        super().__init__()
+        low, high = (torch.from_numpy(bound) for bound in float32_bounds(space))
+        stretch = (low < high) & (high - low < 1e6) & rescale  # a huge range only means "unbounded"
+        self.shape = space.shape
+        self.low = nn.Buffer(low)
+        self.high = nn.Buffer(high)
+        self.centre = nn.Buffer(torch.where(stretch, (low + high) / 2, 0.0))
+        self.radius = nn.Buffer(torch.where(stretch, (high - low) / 2, 1.0))
+
+    def forward(self, actions: Tensor) -> Tensor:  # [batch, action_size] -> [batch, *shape]
+        return torch.addcmul(self.centre, self.radius, actions).clamp(self.low, self.high).view(-1, *self.shape)
+
+    def excess(self, actions: Tensor) -> Tensor:
+        """How far beyond the bounds each action lies, in the policy's units."""
+        return actions - actions.clamp((self.low - self.centre) / self.radius, (self.high - self.centre) / self.radius)
+
+
+# The action distributions. Each entry of the action has its own.
+
+
+def first_logstd(action_size: int, args: Args) -> float:
+    """sigma = min(1, sqrt(2 / d)). Few actions need bold noise to find a reward; many would drown in it."""
+    return min(0.0, 0.5 * math.log(2 / action_size)) if args.init_logstd is None else float(args.init_logstd)
+
+
+class Gaussian(nn.Module):
+    """The distribution of Box actions. The actor gives the mean, and the spread is learned, the same in every state.
+
+    Its methods take what `forward` returns, called the outputs: the means, then the logs of the deviations.
+    """
+
+    def __init__(self, space: gym.spaces.Box, args: Args) -> None:
+        super().__init__()
+        self.size = math.prod(space.shape)  # how many numbers the actor has to give
+        self.logstd = nn.Parameter(torch.full((self.size,), first_logstd(self.size, args)))
+        self.to_env = ActionScaler(space, args.rescale_actions)
+        self.inherited: Tensor | None = None
+
+    def forward(self, mean: Tensor) -> Tensor:  # [..., size] -> [..., 2 * size]
+        return torch.cat([mean, self.logstd.expand_as(mean)], -1)
+
+    def sample(self, outputs: Tensor) -> Tensor:  # -> [..., action_size]
+        mean, logstd = outputs.chunk(2, -1)
+        return torch.addcmul(mean, logstd.exp(), torch.randn_like(mean))
+
+    def mode(self, outputs: Tensor) -> Tensor:  # -> [..., action_size]
+        return outputs[..., : self.size]
+
+    def log_prob(self, actions: Tensor, outputs: Tensor) -> Tensor:  # -> [...]
+        """log pi(a) = sum_j -(a_j - mu_j)^2 / (2 sigma_j^2) - log sigma_j - log(2 pi) / 2."""
+        mean, logstd = outputs.chunk(2, -1)
+        return (-0.5 * ((actions - mean) / logstd.exp()).square() - logstd - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+    def entropy(self, outputs: Tensor) -> Tensor:  # -> [...]
+        """H = sum_j log sigma_j + log(2 pi e) / 2."""
+        return outputs[..., self.size :].sum(-1) + 0.5 * self.size * math.log(2 * math.pi * math.e)
+
+    def penalty(self, outputs: Tensor) -> Tensor:  # -> [...]
+        """For --bound-coef. Beyond the bounds all samples are clipped to one action, so nothing else pulls back."""
+        return self.to_env.excess(self.mode(outputs)).square().sum(-1)
+
+    @torch.no_grad()
+    def narrow(self, remaining: float, args: Args) -> dict[str, Tensor]:
+        """Left alone, the noise collapses early on some tasks and never falls on others. Hold it in [top / 2, top]."""
+        if self.inherited is None:  # a policy that came with less noise was not trained to bear more
+            self.inherited = self.logstd.clone()
+        if args.anneal_std:
+            start = math.exp(first_logstd(self.size, args))
+            # Forced to go almost without noise, a policy can fall apart. So by default it may keep 0.12 to the end.
+            final, kept = (0.05, 0.12) if args.final_std is None else (args.final_std, 0.0)
+            top = remaining * start + (1 - remaining) * min(start, final)
+            self.logstd.clamp_(min=self.inherited.clamp(max=math.log(top / 2)))
+            self.logstd.clamp_(max=math.log(max(top, min(start, kept))))
+        return {"charts/policy_std": self.logstd.exp().mean()}
+
+
+class Categorical(nn.Module):
+    """The distribution of discrete actions: a softmax for each part. A Discrete action has one part.
+
+    Its methods take what `forward` returns, called the outputs: a logit for each choice, part after part.
+    """
+
+    def __init__(self, space: gym.Space) -> None:
+        super().__init__()
+        first, counts = (torch.from_numpy(column) for column in choices_of(space))
+        self.size = int(counts.sum())  # how many numbers the actor has to give
+        self.first = nn.Buffer(first.view(space.shape or ()), persistent=False)  # each part's lowest action
+        self.places = nn.Buffer(counts.cumsum(0) - counts, persistent=False)  # where each part's logits start
+        self.blocks = [(len(list(parts)), choices) for choices, parts in groupby(counts.tolist())]
+
+    def forward(self, logits: Tensor, legal: Tensor | None = None) -> Tensor:  # [..., size]
+        """exp(-1e9) is exactly 0: an illegal choice is never drawn, adds no entropy and gets no gradient."""
+        return logits if legal is None else logits.where(legal, -1e9)
+
+    def split(self, outputs: Tensor) -> list[Tensor]:  # -> each [..., parts, choices]
+        """Neighbouring parts with equally many choices form one block, so that nothing is padded."""
+        pieces = outputs.split([parts * choices for parts, choices in self.blocks], -1)
+        return [piece.unflatten(-1, block) for piece, block in zip(pieces, self.blocks)]
+
+    def log_softmax(self, outputs: Tensor) -> Tensor:  # -> [..., size]
+        if len(self.places) == 1:
+            return outputs.log_softmax(-1)
+        return torch.cat([block.log_softmax(-1).flatten(-2) for block in self.split(outputs)], -1)
+
+    def sample(self, outputs: Tensor) -> Tensor:  # -> [..., parts]
+        """With Gumbel noise on the logits, the largest is a draw from their softmax."""
+        return self.mode(outputs - torch.empty_like(outputs).exponential_().log())
+
+    def mode(self, outputs: Tensor) -> Tensor:  # -> [..., parts]
+        return torch.cat([block.argmax(-1) for block in self.split(outputs)], -1)
+
+    def log_prob(self, actions: Tensor, outputs: Tensor) -> Tensor:  # -> [...]
+        """The parts are drawn independently, so their log-probabilities add, and so do their entropies."""
+        return self.log_softmax(outputs).gather(-1, actions + self.places).sum(-1)
+
+    def entropy(self, outputs: Tensor) -> Tensor:  # -> [...]
+        """H = -sum_j p_j log p_j."""
+        log_probs = self.log_softmax(outputs)
+        return -(log_probs.exp() * log_probs).sum(-1)
+
+    def to_env(self, actions: Tensor) -> Tensor:  # [batch, parts] -> [batch, *shape]
+        return actions.view(-1, *self.first.shape) + self.first
 
 
 # Encoders. Each maps one entry of the observation, [batch, *shape], to [batch, size] features.
@@ -130,6 +417,7 @@ def fitted_convolutions(channels: int, sides: tuple[int, ...], width: int) -> tu
         padding: Any = tuple(math.ceil((k - side) % s / 2) for side, k, s in zip(sides, kernel, stride))
         sides = tuple((side + 2 * p - k) // s + 1 for side, k, s, p in zip(sides, kernel, stride, padding))
         outputs = 2 * width if layers else width
+        check_fits(16 * channels * outputs * math.prod(kernel), "A convolution", "Lower --image-channels.")
         layers.extend([layer_init(nn.Conv2d(channels, outputs, kernel, stride, padding)), nn.ReLU(inplace=True)])
         channels = outputs
     return layers, channels * math.prod(sides)
@@ -147,6 +435,7 @@ class ImageEncoder(nn.Module):
         channels = math.prod(field.shape) // math.prod(sides)
         self.convolutions, features = fitted_convolutions(channels, sides, args.image_channels)
         self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # the fastest layout
+        check_fits(16 * features * self.size, "The image encoder", "Lower --image-channels or --image-features.")
         self.linear = layer_init(nn.Linear(features, self.size))
         self.norm = nn.LayerNorm(self.size) if args.layer_norm else nn.Identity()
 
@@ -211,87 +500,6 @@ def make_encoder(field: Field, args: Args, has_images: bool) -> nn.Module:
     return encoder
 
 
-# Heads. Each turns its share of the actor's outputs into the distribution of one entry of the action.
-
-
-def categorical_sample(logits: Tensor) -> Tensor:  # [..., choices] -> [...]
-    probabilities = logits.softmax(-1).reshape(-1, logits.shape[-1])
-    return torch.multinomial(probabilities, 1).view(logits.shape[:-1])
-
-
-def categorical_log_prob(actions: Tensor, logits: Tensor) -> Tensor:  # [...], [..., choices] -> [...]
-    return logits.log_softmax(-1).gather(-1, actions.unsqueeze(-1)).squeeze(-1)
-
-
-def categorical_entropy(logits: Tensor) -> Tensor:  # [..., choices] -> [...]
-    """H = -sum_j p_j log p_j."""
-    return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
-
-
-def gaussian_log_prob(actions: Tensor, mean: Tensor, logstd: Tensor) -> Tensor:  # [..., action_size] -> [...]
-    """log pi(a) = sum_j -(a_j - mu_j)^2 / (2 sigma_j^2) - log sigma_j - log(2 pi) / 2."""
-    return (-0.5 * ((actions - mean) / logstd.exp()).square() - logstd - 0.5 * math.log(2 * math.pi)).sum(-1)
-
-
-def gaussian_entropy(logstd: Tensor) -> Tensor:  # [..., action_size] -> [...]
-    """H = sum_j log sigma_j + log(2 pi e) / 2."""
-    return (logstd + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
-
-
-class ChoiceHead(nn.Module):
-    """For Discrete, MultiDiscrete and MultiBinary actions: a softmax over the legal choices of each part."""
-
-    def __init__(self, space: Any) -> None:
-        super().__init__()
-        first, counts = (torch.from_numpy(column) for column in choices_of(space))
-        self.size = int(counts.sum())  # one output for each choice, in the order of the mask
-        self.first = nn.Buffer(first.view(space.shape))
-        # The parts become rows of one length: [parts, choices]. A short one is padded with choices that are missing.
-        choices = torch.arange(int(counts.max()))
-        self.missing = nn.Buffer(choices >= counts[:, None])
-        self.places = nn.Buffer(((counts.cumsum(0) - counts)[:, None] + choices).clamp(max=self.size - 1).flatten())
-
-    def forward(self, outputs: Tensor, legal: Tensor | None) -> Tensor:  # [batch, size] -> [batch, parts, choices]
-        """exp(-1e9) is exactly 0: such a choice is never drawn, adds nothing to the entropy and gets no gradient."""
-        if legal is not None:
-            outputs = outputs.masked_fill(~legal, -1e9)
-        return outputs.index_select(1, self.places).unflatten(1, self.missing.shape).masked_fill(self.missing, -1e9)
-
-    def choose(self, logits: Tensor, deterministic: bool) -> Tensor:  # -> [batch, parts]
-        return logits.argmax(-1) if deterministic else categorical_sample(logits)
-
-    def log_prob(self, actions: Tensor, logits: Tensor) -> Tensor:  # -> [batch]
-        return categorical_log_prob(actions, logits).sum(-1)
-
-    def entropy(self, logits: Tensor) -> Tensor:  # -> [batch]
-        return categorical_entropy(logits).sum(-1)
-
-    def to_env(self, actions: Tensor) -> Tensor:  # -> [batch, *shape]
-        return actions.view(-1, *self.first.shape) + self.first
-
-
-class BoxHead(nn.Module):
-    """For Box actions: a Gaussian. The outputs are its mean, and its spread is the same in every state."""
-
-    def __init__(self, space: gym.spaces.Box, args: Args) -> None:
-        super().__init__()
-        self.size = math.prod(space.shape)
-        self.logstd = nn.Parameter(torch.full((self.size,), first_logstd(self.size, args)))
-        self.scaler = ActionScaler(space, args.rescale_actions)
-
-    def choose(self, mean: Tensor, deterministic: bool) -> Tensor:  # -> [batch, size]
-        return mean if deterministic else mean + self.logstd.exp() * torch.randn_like(mean)
-
-    def log_prob(self, actions: Tensor, mean: Tensor) -> Tensor:  # -> [batch]
-        return gaussian_log_prob(actions, mean, self.logstd)
-
-    def entropy(self, mean: Tensor) -> Tensor:  # -> [batch]
-        return gaussian_entropy(self.logstd).expand(len(mean))
-
-    def to_env(self, actions: Tensor) -> Tensor:  # -> [batch, *shape]
-        return self.scaler(actions)
-
-
 # Agent
 
 
@@ -313,10 +521,11 @@ class Agent(nn.Module):
         self.encoders: dict[str, Any] = {}
         for name, field in observation_space.fields.items():
             self.encoders[name] = make_encoder(field, args, observation_space.has_images)
-        self.heads: dict[str, Any] = {}
+        self.heads: dict[str, Any] = {}  # the distribution of each entry of the action
         for name, space in action_entries(action_space).items():
-            self.heads[name] = BoxHead(space, args) if isinstance(space, gym.spaces.Box) else ChoiceHead(space)
+            self.heads[name] = Gaussian(space, args) if isinstance(space, gym.spaces.Box) else Categorical(space)
         self.parts = nn.ModuleList([*self.encoders.values(), *self.heads.values()])  # a ModuleDict refuses dots
+        self.gaussians = {name: head for name, head in self.heads.items() if not isinstance(head, Categorical)}
         self.seen = [name for name in self.encoders if not is_named(name, args.critic_only_keys)]
         self.has_mask = observation_space.mask_size > 0
         actor_inputs = sum(self.encoders[name].size for name in self.seen)
@@ -324,34 +533,27 @@ class Agent(nn.Module):
         self.critic = make_mlp(sum(encoder.size for encoder in self.encoders.values()), 1, 1.0, args)
 
     def encode(self, obs: Entries) -> Entries:
-        """A trained policy is given only the entries that its actor sees."""
         return {name: encoder(obs[name]) for name, encoder in self.encoders.items() if name in obs}
 
     def get_outputs(self, features: Entries, obs: Entries) -> Entries:
-        """For each entry of the action, its Gaussian's mean or its masked logits."""
-        shares = self.actor(torch.cat([features[name] for name in self.seen], 1))
-        shares = shares.split([head.size for head in self.heads.values()], 1)
+        """Each entry of the action gets its share of what the actor gives, and of the mask."""
+        given = self.actor(torch.cat([features[name] for name in self.seen], 1))
+        shares = given.split([head.size for head in self.heads.values()], 1)
         outputs = {}
         start = 0  # in the mask, which leaves Box entries out
         for (name, head), share in zip(self.heads.items(), shares):
-            if isinstance(head, ChoiceHead):
-                share = head(share, obs[MASK][:, start : start + head.size] if self.has_mask else None)
+            if self.has_mask and isinstance(head, Categorical):
+                outputs[name] = head(share, obs[MASK][:, start : start + head.size])
                 start += head.size
-            outputs[name] = share
+            else:
+                outputs[name] = head(share)
         return outputs
 
     def get_value(self, features: Entries) -> Tensor:  # -> [batch]
         return self.critic(torch.cat(list(features.values()), 1)).squeeze(1)
 
-    def act(self, obs: Entries) -> tuple[Entries, Tensor, Tensor]:
-        """Actions drawn from the policy, their log-probabilities and the values, from one pass of the encoders."""
-        features = self.encode(obs)
-        outputs = self.get_outputs(features, obs)
-        actions = self.choose(outputs)
-        return actions, self.log_prob(actions, outputs), self.get_value(features)
-
     def choose(self, outputs: Entries, deterministic: bool = False) -> Entries:
-        return {name: head.choose(outputs[name], deterministic) for name, head in self.heads.items()}
+        return {name: (head.mode if deterministic else head.sample)(outputs[name]) for name, head in self.heads.items()}
 
     def log_prob(self, actions: Entries, outputs: Entries) -> Tensor:  # -> [batch]
         """The entries are drawn independently, so their log-probabilities add, and so do their entropies."""
@@ -363,8 +565,12 @@ class Agent(nn.Module):
     def to_env(self, actions: Entries) -> Entries:
         return {name: head.to_env(actions[name]) for name, head in self.heads.items()}
 
-    def box_heads(self) -> dict[str, BoxHead]:
-        return {name: head for name, head in self.heads.items() if isinstance(head, BoxHead)}
+    def act(self, obs: Entries) -> tuple[Entries, Tensor, Tensor]:
+        """Actions drawn from the policy, their log-probabilities and the values, from one pass of the encoders."""
+        features = self.encode(obs)
+        outputs = self.get_outputs(features, obs)
+        actions = self.choose(outputs)
+        return actions, self.log_prob(actions, outputs), self.get_value(features)
 
 
 # Rollout
@@ -386,46 +592,41 @@ class Rollout(NamedTuple):
     actions: Entries  # each [steps * envs, ...]  as sampled: the ratio needs them before clipping
     log_probs: Tensor  # [steps * envs]
     values: Tensor  # [steps * envs]
-    rewards: Tensor  # [steps, envs]
+    rewards: Tensor  # [steps, envs]  scaled
     terminated: Tensor  # [steps, envs]
     truncated: Tensor  # [steps, envs]
     next_obs: Entries  # each [envs, ...]  where the next rollout starts
     final_obs: Entries  # each [time limits, ...]  the true last observation of each truncated episode
-    final_index: Tensor  # [time limits]  where each belongs in a flattened [steps, envs]
-    idle: Tensor | None = None  # [steps, envs]  where a user's VectorEnv only reset, which is nothing to learn from
+    idle: Tensor  # [steps, envs]  where a user's VectorEnv only reset, which is nothing to learn from
 
 
 @torch.no_grad()
 def collect_rollout(
-    agent: Agent, envs: Envs, start: Entries, normalizer: "EntryNormalizer", reward_scaler: "RewardScaler", args: Args
+    agent: Agent, envs: Envs, start: Entries, normalizer: EntryNormalizer, reward_scaler: RewardScaler, args: Args
 ) -> Rollout:
     """Act for `num_steps` steps."""
-    device = normalizer.device
-    shape = (args.num_steps, args.num_envs)
+    device = next(agent.parameters()).device
     obs = [start]
-    actions = []
     final_obs = [take(start, slice(0))]
-    log_probs = torch.zeros(shape, device=device)
-    values = torch.zeros(shape, device=device)
-    rewards = np.zeros(shape)
-    terminated = np.zeros(shape, bool)
-    truncated = np.zeros(shape, bool)
-    idle = np.zeros(shape, bool)
+    actions = []
+    rewards = np.zeros((args.num_steps, args.num_envs))
+    terminated, truncated, idle = np.zeros((3, *rewards.shape), bool)
+    log_probs, values = torch.zeros(2, *rewards.shape, device=device)
     for t in range(args.num_steps):
         action, log_probs[t], values[t] = agent.act(obs[t])
-        actions.append(action)
         step = envs.step(join(agent.to_env(action)).cpu().numpy())
+        actions.append(action)
         rewards[t] = step.reward
         terminated[t] = step.terminated
         truncated[t] = step.truncated
         idle[t] = envs.idle
-        obs.append(normalizer(step.obs, learn=True))
+        obs.append(normalizer.observe(step.obs, device, learn=True))
         if step.truncated.any():
-            final_obs.append(normalizer(step.final_obs[step.truncated]))
+            final_obs.append(normalizer.observe(step.final_obs[step.truncated], device))
     if not args.bootstrap_truncation:
         terminated |= truncated
     if args.norm_reward:
-        rewards = ranks.jointly(reward_scaler, rewards, terminated | truncated, terminated)
+        rewards = ranks.jointly(reward_scaler.learn, rewards, terminated, terminated | truncated, idle)
     return Rollout(
         obs=concatenate(obs[:-1]),
         actions=concatenate(actions),
@@ -436,7 +637,6 @@ def collect_rollout(
         truncated=torch.tensor(truncated, device=device),
         next_obs=obs[-1],
         final_obs=concatenate(final_obs),
-        final_index=torch.tensor(np.flatnonzero(truncated), device=device),
         idle=torch.tensor(idle, device=device),
     )
 
@@ -479,16 +679,28 @@ def estimate_values(agent: Agent, obs: Entries, args: Args) -> Tensor:
 
 def estimate_advantages(agent: Agent, rollout: Rollout, values: Tensor, args: Args) -> Tensor:
     """The advantages, from the values of the rollout's observations. Both are [steps * envs]."""
-    next_values = torch.cat([values[args.num_envs :], estimate_values(agent, rollout.next_obs, args)])
-    # After a time limit the next row holds a new episode, so the old one's future is valued from its last observation.
-    if len(rollout.final_index):
-        next_values[rollout.final_index] = estimate_values(agent, rollout.final_obs, args)
     values = values.view_as(rollout.rewards)
-    next_values = next_values.view_as(rollout.rewards)
+    next_values = torch.cat([values[1:], estimate_values(agent, rollout.next_obs, args)[None]])
+    # After a time limit the next row holds a new episode, so the old one's future is valued from its last observation.
+    if rollout.truncated.any():
+        next_values[rollout.truncated] = estimate_values(agent, rollout.final_obs, args)
     advantages = compute_gae(
         rollout.rewards, values, next_values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda
     )
     return advantages.flatten()
+
+
+def standardised(advantages: Tensor, whole_batch: Tensor) -> Tensor:
+    """Not by each minibatch, where a rare large advantage would set the scale, and so shrink itself."""
+    return (advantages - whole_batch.mean()) / (whole_batch.std(correction=0) + 1e-8)
+
+
+def advantage_metrics(advantages: Tensor, returns: Tensor) -> dict[str, Tensor]:
+    squares = (advantages - advantages.mean()).square()
+    return {
+        "losses/explained_variance": 1 - squares.mean() / returns.var(correction=0),
+        "charts/top_advantage_share": (squares.max() / squares.sum()).nan_to_num(),
+    }
 
 
 # Loss
@@ -501,32 +713,6 @@ class Batch(NamedTuple):
     values: Tensor  # [batch]
     advantages: Tensor  # [batch]
     returns: Tensor  # [batch]  the critic's targets
-
-
-def ppo_loss(agent: Agent, batch: Batch, clip_coef: float, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """L = -min(r A, clip(r, 1 - eps, 1 + eps) A) + c_vf (V - R)^2 / 2 - c_ent H, with r = pi(a) / pi_old(a)."""
-    features = agent.encode(batch.obs)
-    outputs = agent.get_outputs(features, batch.obs)
-    values = agent.get_value(features)
-    entropy = agent.entropy(outputs)
-    log_ratio = agent.log_prob(batch.actions, outputs) - batch.log_probs
-    ratio = log_ratio.exp()
-    advantages = batch.advantages
-    if args.norm_adv:
-        joint = ranks.join(advantages)
-        advantages = (advantages - joint.mean()) / (joint.std() + 1e-8)
-
-    # The pessimistic minimum: a sample stops pulling once its ratio has moved far enough in the helpful direction.
-    policy_loss = -torch.min(ratio * advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantages)
-    value_loss = 0.5 * (values - batch.returns).square()
-    if args.clip_vloss:
-        clipped_values = batch.values + (values - batch.values).clamp(-clip_coef, clip_coef)
-        value_loss = torch.max(value_loss, 0.5 * (clipped_values - batch.returns).square())
-    loss = (policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy).mean()
-
-    for name, head in agent.box_heads().items():  # not PPO
-        loss = loss + args.bound_coef * head.scaler.excess(outputs[name]).square().sum(-1).mean()
-    return loss, loss_metrics(policy_loss, value_loss, entropy, log_ratio, clip_coef)
 
 
 @torch.no_grad()
@@ -544,25 +730,51 @@ def loss_metrics(
     }
 
 
+def ppo_loss(agent: Agent, batch: Batch, clip_coef: float, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """L = -min(r A, clip(r, 1 - eps, 1 + eps) A) + c_vf (V - R)^2 / 2 - c_ent H, with r = pi(a) / pi_old(a)."""
+    features = agent.encode(batch.obs)
+    outputs = agent.get_outputs(features, batch.obs)
+    values = agent.get_value(features)
+    entropy = agent.entropy(outputs)
+    log_ratio = agent.log_prob(batch.actions, outputs) - batch.log_probs
+    ratio = log_ratio.exp()
+
+    # The pessimistic minimum: a sample stops pulling once its ratio has moved far enough in the helpful direction.
+    policy_loss = -torch.min(ratio * batch.advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * batch.advantages)
+    value_loss = 0.5 * (values - batch.returns).square()
+    if args.clip_vloss:
+        clipped_values = batch.values + (values - batch.values).clamp(-clip_coef, clip_coef)
+        value_loss = torch.max(value_loss, 0.5 * (clipped_values - batch.returns).square())
+    loss = (policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy).mean()
+    for name, gaussian in agent.gaussians.items():
+        loss = loss + args.bound_coef * gaussian.penalty(outputs[name]).mean()
+    return loss, loss_metrics(policy_loss, value_loss, entropy, log_ratio, clip_coef)
+
+
 # Update
+
+
+def mean_metrics(history: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {tag: torch.stack([row[tag] for row in history]).mean() for tag in history[0]}
 
 
 def update(
     agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, clip_coef: float, args: Args
 ) -> dict[str, Tensor]:
     """Make `update_epochs` passes over a rollout, and return the last pass's metrics."""
+    real = ~rollout.idle.flatten()
     values = rollout.values
     advantages = estimate_advantages(agent, rollout, values, args)
-    batch = Batch(rollout.obs, rollout.actions, rollout.log_probs, values, advantages, advantages + values)
-    explained_variance = 1 - advantages.var(correction=0) / batch.returns.var(correction=0)
+    charts = advantage_metrics(advantages, advantages + values)
 
     for epoch in range(args.update_epochs):
         if epoch > 0 and args.recompute_gae:  # the critic has just improved, so its advantages have too
             values = estimate_values(agent, rollout.obs, args)
             advantages = estimate_advantages(agent, rollout, values, args)
-            batch = batch._replace(advantages=advantages, returns=advantages + values)
-        history = []
+        weights = standardised(advantages, ranks.join(advantages[real])) if args.norm_adv else advantages
+        batch = Batch(rollout.obs, rollout.actions, rollout.log_probs, rollout.values, weights, advantages + values)
         order = without_idle(torch.randperm(args.batch_size, device=values.device), rollout.idle)
+        history = []
         for indices in order.tensor_split(args.num_minibatches):
             loss, metrics = ppo_loss(agent, Batch(*[take(column, indices) for column in batch]), clip_coef, args)
             optimizer.zero_grad()
@@ -573,8 +785,7 @@ def update(
             history.append(metrics)
         if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
             break
-    metrics = {tag: torch.stack([row[tag] for row in history]).mean() for tag in history[0]}
-    return metrics | {"losses/explained_variance": explained_variance}
+    return charts | mean_metrics(history)
 
 
 def anneal(optimizer: torch.optim.Optimizer, remaining: float, args: Args) -> float:
@@ -589,254 +800,26 @@ def anneal(optimizer: torch.optim.Optimizer, remaining: float, args: Args) -> fl
 class Policy(StructuredPolicy):
     """A trained agent as users see it: raw observations in, the environment's actions out, nothing learning."""
 
-    def __init__(self, agent: Agent, normalizer: dict[str, Any], norm_obs: bool) -> None:
+    def __init__(self, agent: Agent, normalizer: EntryNormalizer) -> None:
         super().__init__()
         self.agent = agent
-        self.vectors = list(normalizer) if norm_obs else []
-        self.means = nn.ParameterList([normalizer[name]["mean"] for name in self.vectors])
-        self.stds = nn.ParameterList([(normalizer[name]["var"] + 1e-8).sqrt() for name in self.vectors])
+        self.normalizer = normalizer
 
     def choose(self, obs: Entries, deterministic: bool = True) -> Entries:  # each [batch, ...]
-        obs = dict(obs)
-        for name, mean, std in zip(self.vectors, self.means, self.stds):
-            if name in obs:
-                obs[name] = ((obs[name] - mean) / std).clamp(-10, 10)
-        outputs = self.agent.get_outputs(self.agent.encode(obs), obs)
+        outputs = self.agent.get_outputs(self.agent.encode(self.normalizer(obs)), obs)
         return self.agent.to_env(self.agent.choose(outputs, deterministic))
 
 
 def load_policy(checkpoint: Checkpoint | str | Path) -> Policy:
     checkpoint = load_checkpoint(checkpoint)
     args = stored_args(Args, checkpoint)
-    agent = Agent(*stored_spaces(checkpoint), args)
-    agent.load_state_dict(checkpoint["agent"])
-    return Policy(agent, checkpoint["obs_normalizer"], args.norm_obs).ready(checkpoint)
+    observation_space, action_space = stored_spaces(checkpoint)
+    agent = load_part(Agent(observation_space, action_space, args), checkpoint, "agent")
+    normalizer = load_part(EntryNormalizer(observation_space, args.norm_obs), checkpoint, "obs_normalizer")
+    return Policy(agent, normalizer).ready(checkpoint)
 
 
 # Training
-
-
-def train(args: Args, env: Factory | None = None, callback: Callback | None = None) -> Summary:
-    """`env` makes an environment, in place of --env-id. `callback` gets each update's metrics; True ends the run."""
-    with prepared(args, __file__, env, distributed=True) as args, make_batch(make_env, args) as envs:
-        settle_args(args, envs)
-        agent = Agent(envs.observation_space, envs.action_space, args)
-        device = place(agent, args, envs.device)  # a GPU or several threads, if the work is large enough to gain
-        optimizer = torch.optim.Adam(agent.parameters(), eps=1e-5, fused=True)
-        normalizer = EntryNormalizer(envs.observation_space, args.norm_obs, device)
-        reward_scaler = RewardScaler(ranks.all_envs(args), args.gamma, args.centre_rewards)
-        additions = Additions(agent, args)
-        state = {"agent": agent, "optimizer": optimizer, "obs_normalizer": normalizer, "reward_scaler": reward_scaler}
-
-        with Run(args, __file__, envs, state, make_env, load_policy, callback) as run:
-            obs = normalizer(envs.reset(run.env_seeds), learn=True)
-            additions.start(obs, run)  # no line with `additions` is PPO: see below
-            for iteration in run.iterations:
-                remaining = 1 - iteration / args.num_iterations
-                clip_coef = anneal(optimizer, remaining, args)
-                additions.before_rollout(remaining)
-                rollout = collect_rollout(agent, envs, obs, normalizer, reward_scaler, args)
-                obs = rollout.next_obs
-                metrics = update(agent, optimizer, rollout, clip_coef, args)
-                run.end_iteration(metrics | additions.after_update(rollout))  # logs, evaluates, saves and stops
-    return run.summary
-
-
-# ======================================================================================================================
-# PPO ends here. The rest is optional, and a flag turns each part on or off.
-# ======================================================================================================================
-
-
-# Additions: putting observations, rewards and actions on one scale
-
-
-class RunningMoments:
-    """The mean and variance of all rows seen so far, by Welford's method, a batch at a time."""
-
-    def __init__(self, shape: tuple[int, ...] = ()) -> None:
-        self.mean = np.zeros(shape)
-        self.var = np.ones(shape)
-        self.count = 0
-
-    def update(self, rows: np.ndarray) -> None:
-        total = self.count + len(rows)
-        if self.count == 0:
-            self.mean = rows.mean(0, dtype=np.float64)  # keeps the offsets small, and so the variance precise
-        offsets = rows - self.mean
-        self.mean = self.mean + offsets.sum(0) / total
-        self.var = (self.var * self.count + (offsets * (rows - self.mean)).sum(0)) / total
-        self.count = total
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"mean": torch.tensor(self.mean), "var": torch.tensor(self.var), "count": self.count}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.mean = state["mean"].numpy()
-        self.var = state["var"].numpy()
-        self.count = state["count"]
-
-
-class ObsNormalizer(RunningMoments):
-    """Standardises observations. One serves all environments, and it works on their whole batch."""
-
-    def __init__(self, shape: tuple[int, ...], enabled: bool) -> None:
-        super().__init__(shape)
-        self.enabled = enabled
-
-    def __call__(self, obs: np.ndarray, learn: bool = False) -> Tensor:  # [envs, obs_size]
-        if self.enabled:
-            if learn:
-                self.update(obs)
-            obs = ((obs - self.mean) / np.sqrt(self.var + 1e-8)).clip(-10, 10)
-        return torch.from_numpy(obs.astype(np.float32))
-
-
-class EntryNormalizer:
-    """From the environments' packed observations to the agent's entries, with each vector standardised."""
-
-    def __init__(self, space: Packed, enabled: bool, device: torch.device) -> None:
-        self.space = space
-        self.device = device
-        vectors = {name: field for name, field in space.fields.items() if field.kind == "vector"}
-        self.vectors = {name: ObsNormalizer(field.shape, enabled) for name, field in vectors.items()}
-
-    def __call__(self, packed: np.ndarray, learn: bool = False) -> Entries:  # [envs, bytes]
-        obs = {}
-        for name, values in self.space.unpack(packed).items():
-            tensor = self.vectors[name](values, learn) if name in self.vectors else torch.from_numpy(values)
-            obs[name] = tensor.to(self.device)
-        return obs
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: normalizer.state_dict() for name, normalizer in self.vectors.items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, normalizer in self.vectors.items():
-            normalizer.load_state_dict(state[name])
-
-
-class PixelScaler(nn.Module):
-    """x / (the declared range), or with `adapts`, (x - the mean image) / (a quarter of the range seen so far).
-
-    A still background drowns what moves, and a grid that declares 0..255 may hold only 0..10.
-    """
-
-    def __init__(self, field: Field, adapts: bool) -> None:
-        super().__init__()
-        self.adapts = adapts
-        is_box = isinstance(field.space, gym.spaces.Box)
-        declared = float(field.space.high.max()) - float(field.space.low.min()) if is_box else 1.0
-        self.unit = nn.Buffer(torch.tensor(declared if 0 < declared < 1e6 else 1.0))
-        self.mean = nn.Buffer(torch.zeros(field.shape))
-        self.lowest = nn.Buffer(torch.tensor(math.inf))
-        self.highest = nn.Buffer(torch.tensor(-math.inf))
-        self.count = nn.Buffer(torch.zeros(()))
-
-    def learn(self, images: Tensor) -> None:
-        """Called between rollouts only, so that an update sees the same input as the rollout did."""
-        if self.adapts:
-            sample = ranks.join(images[:: len(images) // 64 | 1])  # an odd step, which passes through the environments
-            self.mean.lerp_(sample.float().mean(0), 1 / self.count.add_(1))
-            self.lowest.clamp_(max=ranks.join(images.amin()[None]).min().float())
-            self.highest.clamp_(min=ranks.join(images.amax()[None]).max().float())
-            if self.highest > self.lowest:
-                self.unit.copy_((self.highest - self.lowest) / 4)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return images.to(torch.float32, copy=True).sub_(self.mean).mul_(1 / self.unit)
-
-
-class RewardScaler(RunningMoments):
-    """Divides rewards by the deviation of the discounted return, so that values are near 1 on any task.
-
-    With `centre`, it first subtracts the mean reward. That leaves the best policy the same only while no episode can
-    end sooner than another: otherwise the mean is what it pays to stay alive, or costs.
-    """
-
-    def __init__(self, num_envs: int, gamma: float, centre: bool = False) -> None:
-        super().__init__()
-        self.gamma = gamma
-        self.centre = centre
-        self.discounted = np.zeros(num_envs)
-        self.ages = np.zeros(num_envs)  # steps into each environment's episode
-        self.rewards = RunningMoments()
-        self.level = 0.0  # the mean reward, once it is scaled
-        self.earliest_end = math.inf  # the length of the shortest episode that terminated
-        self.longest = 0.0
-
-    @property
-    def is_centring(self) -> bool:
-        return self.centre and self.earliest_end >= self.longest
-
-    def __call__(self, rewards: np.ndarray, ended: np.ndarray, terminated: np.ndarray | None = None) -> np.ndarray:
-        """All are [steps, envs]."""
-        if self.is_centring:
-            self.measure_episodes(ended, ended if terminated is None else terminated)
-        self.rewards.update(rewards.ravel())
-        offset = self.needless_offset() if self.is_centring else 0.0
-        returns = np.empty_like(rewards)
-        for t, reward in enumerate(rewards - offset):
-            returns[t] = self.gamma * self.discounted + reward
-            self.discounted = np.where(ended[t], 0.0, returns[t])
-        self.update(returns.ravel())
-        if not self.centre:  # the usual form, whose two constants assume that rewards are near 1
-            return (rewards / np.sqrt(self.var + 1e-8)).clip(-10, 10)
-        mean = self.rewards.mean
-        scale = np.sqrt(self.var + (1e-9 * mean) ** 2) or 1.0
-        self.level = float((mean - offset) / scale)
-        return ((rewards - mean) / scale).clip(-10, 10) + self.level
-
-    def needless_offset(self) -> float:
-        """The mean, but for some of a negative one. While steps cost, untried states look better, and get explored."""
-        mean = float(self.rewards.mean)
-        deviation = math.sqrt(self.rewards.var)
-        is_constant = deviation <= 1e-9 * abs(mean)
-        return mean + min(max(0.0, -mean), math.inf if is_constant else 3 * deviation)
-
-    def measure_episodes(self, ended: np.ndarray, terminated: np.ndarray) -> None:
-        ages = np.empty(ended.shape)
-        for t in range(len(ended)):
-            ages[t] = self.ages + 1
-            self.ages = np.where(ended[t], 0, ages[t])
-        self.longest = float(ages.max(initial=self.longest))
-        self.earliest_end = float(ages[terminated].min(initial=self.earliest_end))
-
-    def state_dict(self) -> dict[str, Any]:
-        lengths = [self.earliest_end, self.longest]
-        return super().state_dict() | {"rewards": self.rewards.state_dict(), "lengths": lengths}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        if "rewards" in state:  # an older run has not kept these
-            self.rewards.load_state_dict(state["rewards"])
-            self.earliest_end, self.longest = state["lengths"]
-
-
-class ActionScaler(nn.Module):
-    """From the policy's units to the environment's: [-1, 1] is stretched over the bounds, and the rest is clipped."""
-
-    def __init__(self, space: gym.spaces.Box, rescale: bool) -> None:
-        super().__init__()
-        low, high = (torch.from_numpy(bound) for bound in float32_bounds(space))
-        stretch = (low < high) & (high - low < 1e6) & rescale  # a huge range only means "unbounded"
-        self.shape = space.shape
-        self.low = nn.Buffer(low)
-        self.high = nn.Buffer(high)
-        self.centre = nn.Buffer(torch.where(stretch, (low + high) / 2, 0.0))
-        self.radius = nn.Buffer(torch.where(stretch, (high - low) / 2, 1.0))
-
-    def forward(self, actions: Tensor) -> Tensor:  # [batch, action_size] -> [batch, *shape]
-        return torch.addcmul(self.centre, self.radius, actions).clamp(self.low, self.high).view(-1, *self.shape)
-
-    def excess(self, actions: Tensor) -> Tensor:
-        """How far beyond the bounds each action lies, in the policy's units.
-
-        Out there all samples are clipped to one action, so only a penalty on this pulls a mean back.
-        """
-        return actions - actions.clamp((self.low - self.centre) / self.radius, (self.high - self.centre) / self.radius)
-
-
-# Additions: defaults that go by the task, and what changes between rollouts
 
 
 def settle_args(args: Args, envs: Envs) -> None:
@@ -848,63 +831,43 @@ def settle_args(args: Args, envs: Envs) -> None:
         args.init_logstd = first_logstd(sum(math.prod(space.shape) for space in boxes), args)
 
 
-def first_logstd(action_size: int, args: Args) -> float:
-    """sigma = min(1, sqrt(2 / d)). Few actions need bold noise to find a reward; many would drown in it."""
-    return min(0.0, 0.5 * math.log(2 / action_size)) if args.init_logstd is None else float(args.init_logstd)
+def train(args: Args, env: Factory | None = None, callback: Callback | None = None) -> Summary:
+    """`env` makes an environment, in place of --env-id. `callback` gets each update's metrics; True ends the run."""
+    with prepared(args, __file__, env, distributed=True) as args, make_batch(make_env, args) as envs:
+        settle_args(args, envs)
+        agent = Agent(envs.observation_space, envs.action_space, args)
+        device = place(agent, args, envs.device)  # a GPU or several threads, if the work is large enough to gain
+        optimizer = torch.optim.Adam(agent.parameters(), eps=1e-5, fused=True)
+        normalizer = EntryNormalizer(envs.observation_space, args.norm_obs)
+        reward_scaler = RewardScaler(args.gamma, needless_offset if args.centre_rewards else None)
+        state = {"agent": agent, "optimizer": optimizer, "obs_normalizer": normalizer, "reward_scaler": reward_scaler}
 
-
-@torch.no_grad()
-def narrow_noise(logstd: Tensor, remaining: float, args: Args, inherited: Tensor | None = None) -> None:
-    """Left alone, the noise collapses early on some tasks and never falls on others. Hold it in [top / 2, top].
-
-    A policy that came with less noise, `inherited`, is not pushed back up: it was not trained to bear more.
-    """
-    start = math.exp(first_logstd(len(logstd), args))
-    # Forced to go almost without noise, a policy can fall apart. So by default it may keep 0.12 to the end.
-    final, kept = (0.05, 0.12) if args.final_std is None else (args.final_std, 0.0)
-    top = remaining * start + (1 - remaining) * min(start, final)
-    bottom = torch.full_like(logstd, math.log(top / 2))
-    logstd.clamp_(min=bottom if inherited is None else torch.min(bottom, inherited))
-    logstd.clamp_(max=math.log(max(top, min(start, kept))))
-
-
-class Additions:
-    """What `train` does around PPO's rollout and update. With their flags off, these methods change nothing."""
-
-    def __init__(self, agent: Agent, args: Args) -> None:
-        self.agent = agent
-        self.args = args
-        self.logstds = [head.logstd for head in agent.box_heads().values()]
-
-    def start(self, obs: Entries, run: Run) -> None:
-        args = self.args
-        self.latest_obs = obs
-        self.inherited_logstds = [logstd.detach().clone() for logstd in self.logstds]  # from --resume or --init-from
-        has_boxes = bool(self.logstds)
-        run.name_additions(
-            mask_actions=self.agent.has_mask,
-            centre_rewards=args.norm_reward,
-            final_std=has_boxes and args.anneal_std,
-            **dict.fromkeys(["rescale_actions", "bound_coef", "init_logstd", "anneal_std"], has_boxes),
-        )
-
-    def before_rollout(self, remaining: float) -> None:
-        for name, encoder in self.agent.encoders.items():
-            if isinstance(encoder, ImageEncoder):
-                encoder.scaler.learn(self.latest_obs[name])
-        if self.args.anneal_std:
-            for logstd, inherited in zip(self.logstds, self.inherited_logstds):
-                narrow_noise(logstd, remaining, self.args, inherited)
-
-    def after_update(self, rollout: Rollout) -> dict[str, Tensor]:
-        """Return the charts to log."""
-        self.latest_obs = rollout.obs
-        charts = {}
-        if self.logstds:
-            charts["charts/policy_std"] = torch.cat([*self.logstds]).detach().exp().mean()
-        if self.agent.has_mask:
-            charts["charts/legal_actions"] = rollout.obs[MASK].float().mean()
-        return charts
+        with Run(args, __file__, envs, state, make_env, load_policy, callback) as run:
+            obs = normalizer.observe(envs.reset(run.env_seeds), device, learn=True)
+            latest_obs = obs
+            run.name_additions(
+                mask_actions=agent.has_mask,
+                centre_rewards=args.norm_reward,
+                final_std=agent.gaussians and args.anneal_std,
+                **dict.fromkeys(["rescale_actions", "bound_coef", "init_logstd", "anneal_std"], agent.gaussians),
+            )
+            for iteration in run.iterations:
+                remaining = 1 - iteration / args.num_iterations
+                clip_coef = anneal(optimizer, remaining, args)
+                for name, encoder in agent.encoders.items():
+                    if isinstance(encoder, ImageEncoder):
+                        encoder.scaler.learn(latest_obs[name])
+                noises = [gaussian.narrow(remaining, args) for gaussian in agent.gaussians.values()]
+                rollout = collect_rollout(agent, envs, obs, normalizer, reward_scaler, args)
+                obs = rollout.next_obs
+                latest_obs = rollout.obs
+                charts = update(agent, optimizer, rollout, clip_coef, args)
+                if noises:
+                    charts |= mean_metrics(noises)
+                if agent.has_mask:
+                    charts["charts/legal_actions"] = rollout.obs[MASK].float().mean()
+                run.end_iteration(charts)  # logs, evaluates, saves and stops
+    return run.summary
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ from cleanrl_utils.run.stopping import Callback
 from cleanrl_utils.spaces.actions import action_entries, choices_of, join
 from cleanrl_utils.spaces.nesting import is_named
 from cleanrl_utils.spaces.packed import MASK, Field, Packed
-from cleanrl_utils.store.checkpoint import Checkpoint, load_checkpoint, stored_args, stored_spaces
+from cleanrl_utils.store.checkpoint import Checkpoint, load_checkpoint, load_part, stored_args, stored_spaces
 from cleanrl_utils.store.resolve import given_flags, parse_args, resolve_args
 from cleanrl_utils.store.rows import StoredRows
 

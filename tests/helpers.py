@@ -10,7 +10,7 @@ import torch
 import toy_envs  # noqa: F401
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from cleanrl import ppo, ppo_atari, ppo_qrnn
+from cleanrl import ppo, ppo_atari, ppo_qrnn, ppo_replay, ppo_structured
 from cleanrl import ppo_continuous_action as continuous
 from cleanrl_utils.base.errors import UsageError
 from cleanrl_utils.hardware.opengl import _works
@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parent.parent
 MAIN = ROOT / "cleanrl" / "ppo_continuous_action.py"
 DATA = ROOT / "tests" / "data"
 SCRIPTS = {module.__name__.split(".")[1]: module for module in (ppo, continuous, ppo_atari, ppo_qrnn)}
+ALL_SCRIPTS = SCRIPTS | {"ppo_structured": ppo_structured, "ppo_replay": ppo_replay}
 ENV_IDS = {ppo: "CartPole-v1", continuous: "Pendulum-v1", ppo_atari: "ALE/Pong-v5", ppo_qrnn: "PendulumNoVel-v1"}
 TINY = {"num_envs": 2, "num_steps": 16, "num_minibatches": 2, "update_epochs": 2, "total_timesteps": 96}
 TINY |= {"eval_episodes": 1, "eval_max_steps": 10, "num_threads": 1, "cuda": False}

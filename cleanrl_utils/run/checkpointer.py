@@ -91,7 +91,7 @@ class Checkpointer:
             )
         try:
             for name, part in self._state.items():
-                if name.endswith(CARRIED_OVER):
+                if name.endswith(CARRIED_OVER) and name != "reward_scaler":  # the new task may pay in another unit
                     checkpoints.load_part(part, checkpoint, name)
         except DOES_NOT_FIT as error:
             raise UsageError(

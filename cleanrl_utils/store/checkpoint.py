@@ -13,7 +13,7 @@ import torch
 from cleanrl_utils.base.errors import UsageError, first_line
 from cleanrl_utils.base.files import write_bytes
 from cleanrl_utils.spaces.encoded import build_space
-from cleanrl_utils.store.migrate import complete_checkpoint, convert_stored
+from cleanrl_utils.store.migrate import complete_checkpoint, convert_stored, stored_part
 
 FORMAT_VERSION = 1
 REQUIRED = {"script": str, "config": dict, "global_step": int, "metrics": dict, "spaces": dict, "agent": dict}
@@ -82,7 +82,7 @@ def load_checkpoint(location: str | Path | Checkpoint) -> Checkpoint:
 
 def load_part(part: T, checkpoint: Checkpoint, name: str) -> T:
     """Load what the checkpoint keeps under `name` into a network, a normaliser or an optimiser, and return that."""
-    part.load_state_dict(checkpoint[name])  # type: ignore[attr-defined]
+    part.load_state_dict(stored_part(checkpoint, name, part))  # type: ignore[attr-defined]
     return part
 
 

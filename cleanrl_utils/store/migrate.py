@@ -1,5 +1,7 @@
 """The one door for stored data: whatever an older checkpoint or config lacks is filled in here, as it is loaded."""
 
+import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ BEFORE_THE_FLAG: dict[str, Any] = {
     "kl_limit": 0,
     "vector_env": False,
     "match_gymnasium": False,
+    "mask_actions": False,
 }
 # Flags that had a rule before configs recorded `automatic`, each with a flag that only the script with that rule has.
 HAD_A_RULE = {"gamma": "anneal_std", "init_logstd": "anneal_std", "learning_rate": "rnn", "rnn_size": "rnn"}
@@ -93,3 +96,101 @@ def complete_checkpoint(checkpoint: dict[str, Any], path: Path) -> dict[str, Any
         "metrics": {"episodes": len(checkpoint.get("recent_returns", []))} | checkpoint["metrics"],
         "random_states": {"mps": []} | checkpoint.get("random_states", {}),
     }
+
+
+# Parts of a checkpoint. They are fitted to what loads them, so a user's copy of an older script gets them as they are.
+
+RENAMED = {
+    r"^actor_mean\.|^actor\.linear\.": "actor.",
+    r"^actor[._]logstd$": "distribution.logstd",
+    r"^(actor\.)?scaler\.": "distribution.to_env.",
+    r"^(parts\.\d+)\.scaler\.": r"\1.to_env.",
+}
+DERIVED = ("missing", "places", "start", "first")  # buffers that now follow from the action space
+MAY_BE_ABSENT = ("brake", "novelty")  # these start afresh
+
+
+def stored_part(checkpoint: Mapping[str, Any], name: str, part: Any) -> Any:
+    """What the checkpoint keeps under `name`, in the form that `part.load_state_dict` takes."""
+    if hasattr(part, "param_groups"):
+        return _moments(checkpoint[name], part, checkpoint["agent"])
+    if not hasattr(part, "named_buffers"):
+        return checkpoint[name]
+    own = part.state_dict()
+    if name in MAY_BE_ABSENT and name not in checkpoint:
+        return own
+    stored = checkpoint[name]
+    if name == "agent":
+        return _weights(stored, own)
+    if all(hasattr(value, "shape") for value in stored.values()):  # a module wrote it
+        return stored
+    if name == "obs_normalizer":
+        stored = _normalizer(stored)
+    elif name == "reward_scaler":
+        stored = _reward_scaler(stored, checkpoint["config"], own)
+    return {
+        key: own[key].new_tensor(value or 0) if key in own and isinstance(value, int | float | None) else value
+        for key, value in stored.items()
+    }
+
+
+def _without_padding(tensor: Any, wanted: Any, agent: Mapping[str, Any]) -> Any:
+    """The actor had as many outputs for each part of an action as for the largest."""
+    missing = agent.get("missing", agent.get("actor.missing"))
+    is_padded = missing is not None and tensor.shape[:1] == (missing.numel(),) != wanted.shape[:1]
+    return tensor[~missing.flatten()] if is_padded else tensor
+
+
+def _weights(stored: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    weights = {}
+    for key, tensor in stored.items():
+        names = [key, *(re.sub(old, new, key) for old, new in RENAMED.items())]
+        name = next((name for name in names if name in own), key)
+        if name not in own:
+            if name.rpartition(".")[2] not in DERIVED:
+                weights[name] = tensor
+        elif name.endswith((".scaler.unit", ".scaler.lowest", ".scaler.highest")) and not tensor.shape:
+            weights[name] = tensor.expand_as(own[name])  # one scale served all of an image's channels
+        else:
+            weights[name] = _without_padding(tensor, own[name], stored)
+    return weights
+
+
+def _moments(stored: Mapping[str, Any], optimizer: Any, agent: Mapping[str, Any]) -> dict[str, Any]:
+    weights = dict(enumerate(each for group in optimizer.param_groups for each in group["params"]))
+    state = dict(stored["state"])
+    for index in state.keys() & weights.keys():
+        moments = state[index].keys() & {"exp_avg", "exp_avg_sq"}
+        state[index] = state[index] | {
+            key: _without_padding(state[index][key], weights[index], agent) for key in moments
+        }
+    return {**stored, "state": state}
+
+
+def _normalizer(stored: Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(stored.get("count"), int):
+        return {**stored, "var": stored["var"] + 1e-8}  # the epsilon that its policy was trained with
+    entries = enumerate(map(_normalizer, stored.values()))
+    return {f"vectors.{index}.{key}": value for index, entry in entries for key, value in entry.items()}
+
+
+def _reward_scaler(stored: Mapping[str, Any], config: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Running moments become medians that start at the offset and the scale which the critic has learned in."""
+    rewards = stored.get("rewards", stored)
+    if not rewards["count"]:
+        return dict(own)
+    mean = float(rewards["mean"])
+    is_centred = config.get("centre_rewards") and stored["lengths"][0] >= stored["lengths"][1]
+    offset = mean if is_centred else 0.0
+    if "products" in stored:  # of ppo_replay.py
+        weights = stored["products"].new_tensor([1.0, -offset])
+        scale = math.sqrt(max(0.0, float(weights @ stored["products"] @ weights)) / rewards["count"])
+        scale = max(scale, *(abs(reward - offset) / 10 for reward in stored["extremes"]))
+    else:
+        offset += min(max(0.0, -offset), 3 * math.sqrt(rewards["var"]) or math.inf)
+        scale = math.sqrt(stored["var"])
+    level = offset / (1 - config["gamma"]) if config["gamma"] < 1 else 0.0
+    length = len(own["spread.numbers"])
+    medians = {"level.numbers": level, "spread.numbers": scale}
+    medians = {key: own[key].new_full((length,), value) for key, value in medians.items()}
+    return medians | {"level.count": length, "spread.count": length if scale else 0}

@@ -157,7 +157,7 @@ def test_playground_resets_alone_and_joins_dict_observations(mode, monkeypatch, 
     with make_batch(
         continuous.make_env, args := tiny_args(critic_only_keys=("b",), **ADAPTERS[f"playground {mode}"])
     ) as envs:
-        assert continuous.Agent(envs.observation_space, envs.action_space, args).actor_mean[0].columns.tolist() == [0]
+        assert continuous.Agent(envs.observation_space, envs.action_space, args).actor[0].columns.tolist() == [0]
     assert len({first[1, 1], steps.obs[1, 1, 1], steps.obs[3, 1, 1]}) == 3 and (steps.obs[:, 0, 1] == first[0, 1]).all()
 
     _, steps, episodes = trace(ADAPTERS[f"playground {mode}"], 4, pushes=(-0.25, 0, 0))

@@ -131,7 +131,7 @@ def test_cuda_graphs_give_the_eager_result_and_fresh_noise(monkeypatch, capsys):
 
     def spy(agent, *args):
         rollout = collect(agent, *args)
-        noise.append((rollout.actions - agent.actor_mean(rollout.obs[:-1])) / agent.actor_logstd.exp())
+        noise.append((rollout.actions - agent.actor(rollout.obs[:-1])) / agent.distribution.logstd.exp())
         return rollout
 
     monkeypatch.setattr(continuous, "collect_rollout", spy)

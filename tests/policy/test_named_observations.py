@@ -40,7 +40,7 @@ def test_act_repeats_the_evaluation_with_the_keys_in_any_order_and_without_the_c
         outputs, values, _ = policy.agent(obs, torch.zeros(1, 4, dtype=bool), policy.initial_state(4))
     else:
         outputs, values = (
-            (policy.agent.actor if script is ppo else policy.agent.actor_mean)(obs),
+            policy.agent.actor(obs),
             policy.agent.critic(obs),
         )
     felt = [torch.autograd.grad(y.sum(), obs, retain_graph=True)[0].ne(0).any(1)[0].tolist() for y in (outputs, values)]

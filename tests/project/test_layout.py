@@ -3,11 +3,11 @@
 import ast
 from collections import defaultdict
 
-from helpers import ROOT, SCRIPTS, python
+from helpers import ALL_SCRIPTS, ROOT, python
 
 # Definitions that each script writes in its own way. Any other name that two scripts share must have one body.
 OWN = {"Args", "make_env", "Agent", "Rollout", "collect_rollout", "estimate_advantages", "Batch", "ppo_loss"}
-OWN |= {"gradient_step", "update", "Policy", "load_policy", "train", "anneal", "settle_args", "Additions"}
+OWN |= {"gradient_step", "update", "Policy", "load_policy", "train", "anneal", "settle_args", "stagger"}
 # A module imports from its own folder and from the rows below it.
 LAYERS = [
     "benchmark compare evaluate render export tuner diagnose runs __init__",
@@ -23,14 +23,23 @@ ROW = {name: row for row, names in enumerate(LAYERS) for name in names.split()}
 
 def test_repeated_definitions_are_equal():
     copies = defaultdict(list)
-    for name in SCRIPTS:
+    for name in ALL_SCRIPTS:
         source = (ROOT / "cleanrl" / f"{name}.py").read_text()
         for node in ast.parse(source).body:
             if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name not in OWN:
                 copies[node.name].append(ast.get_source_segment(source, node))
     assert [name for name, bodies in copies.items() if len(set(bodies)) > 1] == []
-    counts = {"compute_gae": 4, "layer_init": 4, "ObsNormalizer": 3, "variant_terms": 3, "make_convolutions": 2}
+    counts = {"compute_gae": 5, "layer_init": 6, "ObsNormalizer": 5, "RewardScaler": 5, "Gaussian": 3, "Categorical": 4}
     assert {name: len(copies[name]) for name in counts} == counts
+
+
+def test_a_script_defines_each_name_above_its_first_use():
+    for path in (ROOT / "cleanrl").glob("*.py"):
+        tree = ast.parse(path.read_text())
+        lines = {node.name: node.lineno for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+        for node in ast.walk(tree):
+            name = node.id if isinstance(node, ast.Name) else node.value if isinstance(node, ast.Constant) else None
+            assert name not in lines or lines[name] <= node.lineno, f"{path.name}:{node.lineno} looks ahead to {name}"
 
 
 def imports_of(path):
@@ -58,7 +67,7 @@ def test_importing_the_scripts_loads_nothing_heavy_and_changes_nothing(tmp_path)
         import os, sys, gymnasium, torch
         state = lambda: (dict(os.environ), torch.get_num_threads(), torch.get_rng_state().tolist())
         before = state()
-        from cleanrl import {", ".join(SCRIPTS)}
+        from cleanrl import {", ".join(ALL_SCRIPTS)}
         heavy = {{"wandb", "moviepy", "mujoco", "dm_control", "ale_py", "matplotlib", "jax", "envpool"}}
         registered = [name in gymnasium.registry for name in ("CartPole-v2", "CartPoleContinuous-v2")]
         print(heavy & set(sys.modules), state() == before, registered)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 from helpers import (
+    ALL_SCRIPTS,
     DATA,
     MAIN,
     ROOT,
-    SCRIPTS,
     assert_one_clean_curve,
     checkpoint_of,
     continuous,
@@ -28,23 +28,25 @@ from cleanrl_utils.store.checkpoint import stored_args
 from cleanrl_utils.store.resolve import parse_args, resolve_args
 
 
-@pytest.mark.parametrize("source", [ROOT / "tests/data/format-1", DATA / "e97fd0d/runs"], ids=["early", "e97fd0d"])
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_format_1_run_folders_open(name, source):
-    script = SCRIPTS[name]
-    shutil.unpack_archive(source / f"{name}.zip", name)
-    folder, summary = Path(name), summary_of(Path(name))
+@pytest.mark.parametrize("archive", sorted(DATA.rglob("*.zip")), ids=lambda path: str(path.relative_to(DATA)))
+def test_a_stored_run_opens_evaluates_as_it_did_and_resumes(archive):
+    shutil.unpack_archive(archive, "old")
+    folder, summary, before = Path("old"), summary_of(Path("old")), checkpoint_of(Path("old"))
+    script = ALL_SCRIPTS[before["script"]]
     config = json.loads((folder / "config.json").read_text())
     args = parse_args(script.Args, ["--config", str(folder / "config.json")])
-    assert {key: json.loads(json.dumps(getattr(args, key))) for key in config} == config
-    assert evaluate.evaluate(evaluate.Args(run_dir=name, episodes=1)).mean == pytest.approx(
-        summary["eval_return"], rel=1e-4
-    )
-    assert local_runs(folder, [])[0].read_curve("charts/episodic_return").score == pytest.approx(
-        summary["train_return"]
-    )
-    assert script.train(script.Args(resume=name, total_timesteps=128))["status"] == "finished"
+    given = config.keys() - {"automatic", *config.get("automatic", ())}
+    assert {key: json.loads(json.dumps(getattr(args, key))) for key in given} == {key: config[key] for key in given}
+    task = {"env_id": config["env_id"]}
+    result = evaluate.evaluate(evaluate.Args(run_dir="old", episodes=config["eval_episodes"], **task))
+    assert result.mean == pytest.approx(summary["eval_return"], rel=1e-4)
+    if summary["train_return"] is not None:
+        curve = local_runs(folder, [])[0].read_curve("charts/episodic_return")
+        assert curve.score == pytest.approx(summary["train_return"])
+    assert script.train(script.Args(resume="old", total_timesteps=128, **task))["status"] == "finished"
     assert_one_clean_curve(folder, 32)
+    steps = [each["optimizer"]["state"][0]["step"] for each in (before, checkpoint_of(folder))]
+    assert steps[1] > steps[0] > 0
 
 
 def test_a_run_from_before_a_flag_keeps_its_behaviour():

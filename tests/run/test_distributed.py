@@ -111,7 +111,7 @@ def one_gradient_step(share):
     args = tiny_args(max_grad_norm=np.inf, ent_coef=0.01)
     torch.manual_seed(0)
     agent = continuous.Agent(Lottery().observation_space, Lottery.action_space, args)
-    batch = continuous.Batch(torch.randn(24, 3), *torch.randn(3, 24, 2), *torch.randn(4, 24) - 2)
+    batch = continuous.Batch(torch.randn(24, 3), torch.randn(24, 2), torch.randn(24, 4), *torch.randn(4, 24) - 2)
     optimizer = torch.optim.SGD(agent.parameters())
     metrics = continuous.gradient_step(agent, optimizer, batch, torch.tensor(share), torch.tensor(0.2), args)
     return [weight.grad.numpy() for weight in agent.parameters()], {tag: float(value) for tag, value in metrics.items()}

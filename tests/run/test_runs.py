@@ -81,7 +81,7 @@ def test_returns_are_raw_and_each_episode_is_logged_once():
     folder = tiny_run(env_id="Counter-v0", env_kwargs={"length": 3}, num_steps=12, total_timesteps=24)
     assert scalars(folder, "charts/episodic_return") == [(step, 3) for step in (5, 6, 11, 12, 17, 18, 23, 24)]
     assert [value for _, value in scalars(folder, "charts/success_rate")] == [1] * 8
-    assert checkpoint_of(folder)["reward_scaler"]["count"] == 24
+    assert checkpoint_of(folder)["reward_scaler"]["level.count"] == 3
 
 
 @pytest.mark.parametrize("flags", [{}, {"env_id": "GlobalNoise-v0", "max_episode_steps": 7}, {"rpo_alpha": 0.5}])
@@ -116,7 +116,7 @@ def test_a_new_process_gives_the_same_action_as_training_would():
     normalizer.load_state_dict(checkpoint_of(folder)["obs_normalizer"])
     code = "import sys, torch; from cleanrl.ppo_continuous_action import load_policy; policy = load_policy(sys.argv[1])"
     printed = python("-c", code + f"; print([policy(torch.tensor({obs.tolist()})).item() for _ in range(2)])", folder)
-    assert json.loads(printed.stdout) == [(2 * policy.agent.actor_mean(normalizer(obs))).item()] * 2
+    assert json.loads(printed.stdout) == [(2 * policy.agent.actor(normalizer(torch.from_numpy(obs)))).item()] * 2
 
 
 def test_two_runs_in_one_second_get_two_folders(monkeypatch):

@@ -33,6 +33,7 @@ class Firing:
     """Serves the ball and never moves."""
 
     act = ppo_atari.Agent.act
+    distribution = ppo_atari.Categorical(Discrete(4))
 
     def __call__(self, obs):
         return torch.tensor([[-1e9, 0, -1e9, -1e9]]), torch.zeros(1)
@@ -55,7 +56,7 @@ def test_the_learner_sees_clipped_rewards_and_the_log_sees_the_score():
     hits = rollout.rewards.view(2, 200).sum(1)
     assert rollout.rewards.max() == 1 and first.total_reward >= 5 * hits[0] > 0
     assert 5 * hits[1] <= second.total_reward <= 30 * hits[1] and (first.length, second.length) == (200, 200)
-    assert rollout.final_index.tolist() == [199, 399]
+    assert rollout.truncated.nonzero()[:, 0].tolist() == [199, 399]
     assert torch.equal(rollout.final_obs[0, :3], rollout.obs[199, 0, 1:])  # the stack, moved on by one frame
 
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 from gymnasium.spaces import Box, MultiDiscrete
 from helpers import ROOT, continuous, ppo, tiny_args
-from torch.distributions import Categorical, Normal
+from torch.distributions import Categorical, Normal, kl_divergence
 
+from cleanrl import variants
 from cleanrl_utils.envs.build import make_batch
 
 VECTORS = json.loads((ROOT / "tests/data/variant_vectors.json").read_text())
@@ -40,27 +41,6 @@ def test_gae_is_the_discounted_sum_of_td_errors_within_an_episode(seed):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_the_normaliser_has_the_moments_of_all_rows_however_they_are_batched(seed):
-    rng = np.random.default_rng(seed)
-    rows = rng.normal(size=(200, 3)) * [1e-3, 1, 1e4] + [1e6, 0, -5]
-    normalizer = continuous.ObsNormalizer((3,), True)
-    for piece in np.split(rows, np.unique(rng.integers(1, 200, 30))):
-        normalizer(piece, learn=True)
-    np.testing.assert_allclose([normalizer.mean, normalizer.var], [rows.mean(0), rows.var(0)], rtol=1e-5)
-    np.testing.assert_allclose(normalizer(rows), (rows - rows.mean(0)) / np.sqrt(rows.var(0) + 1e-8), atol=1e-4)
-    assert normalizer(rows + 1e9).max() == 10 and normalizer.count == 200
-
-
-def test_the_reward_scaler_restarts_its_return_with_each_episode_and_not_with_each_rollout():
-    scaler = continuous.RewardScaler(1, 0.5)
-    scaler(np.ones((2, 1)), np.array([[False], [False]]))
-    scaled = scaler(np.ones((3, 1)), np.array([[True], [False], [False]]))
-    returns = [1, 1.5, 1.75, 1, 1.5]
-    assert (scaler.count, scaler.mean) == (5, pytest.approx(np.mean(returns)))
-    np.testing.assert_allclose(scaled, 1 / np.std(returns), rtol=1e-6)
-
-
-@pytest.mark.parametrize("seed", range(10))
 def test_scaled_actions_span_the_bounds_and_never_leave_them(seed):
     rng = np.random.default_rng(seed)
     low = rng.normal(size=(2, 3)) * 10
@@ -81,20 +61,40 @@ def test_unbounded_huge_half_open_and_fixed_ranges_are_only_clipped():
     assert continuous.ActionScaler(Box(-2, 2, (2,)), False)(torch.tensor([[1.5, 3]])).tolist() == [[1.5, 2]]
 
 
-def test_distributions_match_torch():
-    mean, logstd, actions = torch.randn(3, 7, 4)
-    normal, categorical = Normal(mean, logstd.exp()), Categorical(logits=mean)
-    torch.testing.assert_close(continuous.gaussian_log_prob(actions, mean, logstd), normal.log_prob(actions).sum(-1))
-    torch.testing.assert_close(continuous.gaussian_entropy(logstd), normal.entropy().sum(-1))
-    torch.testing.assert_close(ppo.categorical_entropy(mean), categorical.entropy())
-    choices = categorical.sample()
-    torch.testing.assert_close(ppo.categorical_log_prob(choices, mean), categorical.log_prob(choices))
-    shares = ppo.categorical_sample(mean[0].repeat(40_000, 1)).bincount(minlength=4) / 40_000
-    torch.testing.assert_close(shares, categorical.probs[0], atol=0.01, rtol=0)
+def test_the_gaussian_matches_torch():
+    gaussian = continuous.Gaussian(Box(-1, 1, (2, 2)), tiny_args())
+    torch.nn.init.normal_(gaussian.logstd, std=0.3)
+    mean, actions = torch.randn(2, 7, 4)
+    outputs, normal = gaussian(mean), Normal(mean, gaussian.logstd.exp())
+    torch.testing.assert_close(gaussian.log_prob(actions, outputs), normal.log_prob(actions).sum(-1))
+    torch.testing.assert_close(gaussian.entropy(outputs), normal.entropy().sum(-1))
+    draws = gaussian.sample(outputs[0].repeat(40_000, 1))
+    torch.testing.assert_close([draws.mean(0), draws.std(0)], [mean[0], normal.stddev[0]], atol=0.03, rtol=0)
+    assert torch.equal(gaussian.mode(outputs), mean)
+
+
+@pytest.mark.parametrize("counts", [[4], [2, 2, 3, 2, 1]])
+def test_the_categorical_matches_torch_in_each_part(counts):
+    categorical, (old, logits) = ppo.Categorical(MultiDiscrete(counts)), torch.randn(2, 5, 3, sum(counts))
+    olds, parts = ([Categorical(logits=part) for part in each.split(counts, -1)] for each in (old, logits))
+    actions = categorical.sample(logits)
+    log_probs = sum(part.log_prob(column) for part, column in zip(parts, actions.unbind(-1)))
+    torch.testing.assert_close(categorical.log_prob(actions, logits), log_probs)
+    torch.testing.assert_close(categorical.entropy(logits), sum(part.entropy() for part in parts))
+    torch.testing.assert_close(variants.exact_kl(categorical, old, logits), sum(map(kl_divergence, olds, parts)))
+    assert torch.equal(categorical.mode(logits), torch.stack([part.mode for part in parts], -1))
+    for part, draws in zip(parts, categorical.sample(logits[0, 0].repeat(40_000, 1)).T):
+        torch.testing.assert_close(draws.bincount() / 40_000, part.probs[0, 0], atol=0.01, rtol=0)
+
+
+def test_the_cost_of_choices_follows_their_sum():
+    agent = ppo.Agent(Box(-1, 1, (3,)), MultiDiscrete([2000] + [2] * 200), tiny_args(ppo))
+    outputs = agent.get_outputs(torch.zeros(1, 3))
+    assert sum(block.numel() for block in agent.distribution.split(outputs)) == outputs.numel() == 2400
 
 
 def reference_loss(log_probs, entropy, values, batch, args):
-    total, advantages = 0, (batch.advantages - batch.advantages.mean()) / batch.advantages.std()
+    total, advantages = 0, batch.advantages
     for i, advantage in enumerate(advantages):
         ratio = (log_probs[i] - batch.log_probs[i]).exp()
         gain = advantage * (min(ratio, 1.2) if advantage > 0 else max(ratio, 0.8))
@@ -110,11 +110,11 @@ def assert_same_loss(agent, ours, expected):
 def test_the_continuous_loss_and_its_gradient():
     args = tiny_args(ent_coef=0.03, bound_coef=0.1)
     agent = continuous.Agent(Box(-1, 1, (3,)), Box(-2, 2, (2,)), args)
-    agent.actor_mean[-1].weight.data *= 300
+    agent.actor[-1].weight.data *= 300
     obs, columns = torch.randn(32, 3), torch.randn(4, 32)
-    policy = Normal(agent.actor_mean(obs), agent.actor_logstd.exp())
+    policy = Normal(agent.actor(obs), agent.distribution.logstd.exp())
     log_probs = policy.log_prob(actions := policy.sample()).sum(-1)
-    batch = continuous.Batch(obs, actions, None, None, log_probs.detach() + 0.3 * columns[0], *columns[1:])
+    batch = continuous.Batch(obs, actions, None, log_probs.detach() + 0.3 * columns[0], *columns[1:])
     penalty = 0.1 * (policy.mean.abs() - 1).relu().square().sum(-1).mean()
     expected = reference_loss(log_probs, policy.entropy().sum(-1), agent.critic(obs)[:, 0], batch, args) + penalty
     assert penalty > 0
@@ -126,10 +126,10 @@ def test_the_discrete_loss_and_its_gradient_with_parts_of_unequal_size():
     agent = ppo.Agent(Box(-1, 1, (3,)), MultiDiscrete([2, 3]), args)
     agent.actor[-1].weight.data *= 100
     obs, columns = torch.randn(32, 3), torch.randn(4, 32)
-    parts = Categorical(logits=agent.actor(obs)[:, :2]), Categorical(logits=agent.actor(obs)[:, 3:])
+    parts = Categorical(logits=agent.actor(obs)[:, :2]), Categorical(logits=agent.actor(obs)[:, 2:])
     actions = torch.stack([part.sample() for part in parts], 1)
     log_probs = sum(part.log_prob(column) for part, column in zip(parts, actions.T))
-    batch = ppo.Batch(obs, actions, log_probs.detach() + 0.3 * columns[0], *columns[1:])
+    batch = ppo.Batch(obs, None, actions, log_probs.detach() + 0.3 * columns[0], *columns[1:])
     expected = reference_loss(log_probs, sum(part.entropy() for part in parts), agent.critic(obs)[:, 0], batch, args)
     assert_same_loss(agent, ppo.ppo_loss(agent, batch, 0.2, args)[0], expected)
 
@@ -139,8 +139,9 @@ def one_rollout(**changes):
     with make_batch(continuous.make_env, args) as envs:
         agent = continuous.Agent(envs.observation_space, envs.action_space, args)
         normalizer = continuous.ObsNormalizer(envs.observation_space.shape, args.norm_obs)
-        scaler = continuous.RewardScaler(args.num_envs, args.gamma)
-        rollout = continuous.collect_rollout(agent, envs, normalizer(envs.reset([1, 2])), normalizer, scaler, args)
+        scaler = continuous.RewardScaler(args.gamma, None)
+        start = normalizer(torch.from_numpy(envs.reset([1, 2])))
+        rollout = continuous.collect_rollout(agent, envs, start, normalizer, scaler, args)
         return args, agent, rollout, scaler, envs.take_episodes()
 
 
@@ -149,12 +150,12 @@ def test_three_step_episodes_give_only_real_transitions():
     assert rollout.obs[:-1, :, 0].T.tolist() == [[0, 1, 2] * 4] * 2  # although the environment reuses its array
     assert rollout.terminated.T.tolist() == [[False, False, True] * 4] * 2
     assert [(episode.total_reward, episode.length) for episode in episodes] == [(3, 3)] * 8
-    assert (scaler.count, scaler.mean) == (24, pytest.approx(np.mean([1, 1.5, 1.75])))
+    assert scaler.scale == pytest.approx(np.std([1, 1.5, 1.75]))
 
 
 def test_episodes_that_end_on_different_steps_are_each_counted_once():
-    _, _, rollout, scaler, episodes = one_rollout(env_kwargs={"ragged": True})
-    assert not torch.equal(*rollout.terminated.T) and scaler.count == 24
+    _, _, rollout, _, episodes = one_rollout(env_kwargs={"ragged": True})
+    assert not torch.equal(*rollout.terminated.T)
     assert [episode.step - 1 for episode in episodes] == rollout.terminated.flatten().nonzero()[:, 0].tolist()
     assert [episode.length for episode in episodes] == (rollout.obs[:-1, :, 0][rollout.terminated] + 1).tolist()
 
@@ -163,7 +164,7 @@ def test_episodes_that_end_on_different_steps_are_each_counted_once():
 def test_a_time_limit_bootstraps_from_the_true_last_observation(bootstrap):
     flags = {"gae_lambda": 0, "gamma": 0.9, "norm_reward": False, "bootstrap_truncation": bootstrap}
     args, agent, rollout, _, _ = one_rollout(max_episode_steps=5, **flags)
-    advantages, values = continuous.estimate_advantages(agent, rollout, args)
+    advantages, values = continuous.estimate_advantages(agent.get_value, rollout, args)
     true_next = agent.get_value(rollout.obs[:-1] + torch.tensor([1, 0])).detach()
     expected = 1 + 0.9 * true_next * (bootstrap | ~rollout.truncated)
     assert rollout.truncated.sum() == 4
@@ -198,8 +199,9 @@ def test_each_epoch_uses_each_step_once_with_advantages_from_the_current_critic(
     args, rollout, calls = spy_on_update(recompute_gae=recompute, num_minibatches=5, max_grad_norm=0.01)
     for epoch in (calls[:5], calls[5:]):
         assert sorted(torch.cat([indices for _, _, indices, _ in epoch]).tolist()) == list(range(24))
-    advantages, values = continuous.estimate_advantages(calls[5 if recompute else 0][0], rollout, args)
-    torch.testing.assert_close([calls[5][1].advantages, calls[5][1].returns], [advantages, advantages + values])
+    advantages, values = continuous.estimate_advantages(calls[5 if recompute else 0][0].get_value, rollout, args)
+    standardised = (advantages - advantages.mean()) / advantages.std(correction=0)
+    torch.testing.assert_close([calls[5][1].advantages, calls[5][1].returns], [standardised, advantages + values])
     assert torch.equal(calls[5][1].values, calls[0][1].values) and torch.equal(
         calls[5][1].log_probs, calls[0][1].log_probs
     )
@@ -214,10 +216,19 @@ def test_target_kl_ends_the_update_after_an_epoch():
 def test_rpo_adds_uniform_noise_of_that_half_width_to_the_mean():
     args = tiny_args(rpo_alpha=0.5, init_logstd=0)
     agent, zeros = continuous.Agent(Box(-1, 1, (1,)), Box(-1, 1, (1,)), args), torch.zeros(20_000, 1)
-    at_mean = continuous.gaussian_log_prob(zeros, zeros, zeros)
-    batch = continuous.Batch(zeros, zeros, zeros, zeros, at_mean, *torch.randn(3, 20_000))
+    at_mean = Normal(0, 1).log_prob(zeros[:, 0])
+    batch = continuous.Batch(zeros, zeros, None, at_mean, *torch.randn(3, 20_000))
     kl = continuous.ppo_loss(agent, batch, torch.tensor(0.2), args)[1]["losses/old_approx_kl"]
     assert kl == pytest.approx(0.5**2 / 3 / 2, rel=0.03)  # E[u^2] / 2 for u uniform on [-0.5, 0.5]
+
+
+def narrowed(stds, remaining, args, is_inherited=False):
+    gaussian = continuous.Gaussian(Box(-1, 1, (len(stds),)), args)
+    if not is_inherited:
+        gaussian.narrow(1, args)
+    gaussian.logstd.data = torch.tensor(stds).log()
+    gaussian.narrow(remaining, args)
+    return gaussian.logstd.exp().tolist()
 
 
 @pytest.mark.parametrize(
@@ -226,11 +237,9 @@ def test_rpo_adds_uniform_noise_of_that_half_width_to_the_mean():
 )
 def test_the_first_noise_goes_by_the_number_of_actions_unless_it_is_given(shape, given, std):
     args = tiny_args(init_logstd=given)
-    logstd = continuous.Agent(Box(-1, 1, (3,)), Box(-1, 1, shape), args).actor_logstd
+    logstd = continuous.Gaussian(Box(-1, 1, shape), args).logstd
     assert logstd.exp().tolist() == pytest.approx([std] * np.prod(shape))
-    logstd = torch.full_like(logstd, 5)
-    continuous.narrow_noise(logstd, 1, args)
-    assert logstd.exp().tolist() == pytest.approx([std] * np.prod(shape))
+    assert narrowed([5.0] * np.prod(shape), 1, args) == pytest.approx([std] * np.prod(shape))
 
 
 @pytest.mark.parametrize("gain", [0, 1, 3])
@@ -240,16 +249,15 @@ def test_the_critic_gain_is_the_length_of_its_last_weights(gain):
 
 
 def test_the_noise_band_falls_linearly():
-    logstd = torch.tensor([0.01, 0.4, 5]).log()
-    continuous.narrow_noise(logstd, 0.5, tiny_args(init_logstd=0, final_std=0.1))
-    assert logstd.exp().tolist() == pytest.approx([0.275, 0.4, 0.55])
+    args = tiny_args(init_logstd=0, final_std=0.1)
+    assert narrowed([0.01, 0.4, 5], 0.5, args) == pytest.approx([0.275, 0.4, 0.55])
+    assert narrowed([0.01, 0.4, 5], 0.5, args, is_inherited=True) == pytest.approx([0.01, 0.4, 0.55])
 
 
 @pytest.mark.parametrize(("start", "final", "top"), [(1, None, 0.12), (1, 0.05, 0.05), (0.1, None, 0.1)])
 def test_the_band_ends_where_it_is_told_or_else_with_room_to_spare(start, final, top):
-    logstd = torch.tensor([0.001, 0.04, 5]).log()
-    continuous.narrow_noise(logstd, 0, tiny_args(init_logstd=np.log(start), final_std=final))
-    assert logstd.exp().tolist() == pytest.approx([0.025, 0.04, top])
+    args = tiny_args(init_logstd=np.log(start), final_std=final)
+    assert narrowed([0.001, 0.04, 5], 0, args) == pytest.approx([0.025, 0.04, top])
 
 
 def test_novelty_is_the_centred_log_distance_to_the_eighth_neighbour():

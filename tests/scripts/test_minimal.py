@@ -35,14 +35,15 @@ def test_its_loss_and_gradient_are_the_other_scripts(script):
     spaces = Box(-1, 1, (3,)), Discrete(4) if script is ppo else Box(-np.inf, np.inf, (2,))
     args = tiny_args(script, ent_coef=0.03)
     theirs, ours = script.Agent(*spaces, args), minimal.Agent(*spaces)
-    ours.critic, ours.actor = theirs.critic, theirs.actor if script is ppo else theirs.actor_mean
+    ours.critic, ours.actor = theirs.critic, theirs.actor
     obs, (noise, values, advantages, returns) = torch.randn(32, 3), torch.randn(4, 32)
     if script is continuous:
-        ours.logstd = theirs.actor_logstd
+        ours.logstd = theirs.distribution.logstd
     actions = ours.act(obs)[0]
     old = ours.get_policy(obs).log_prob(actions).detach() + 0.3 * noise
     loss = minimal.ppo_loss(ours, minimal.Batch(obs, actions, old, advantages, returns), minimal.Args(ent_coef=0.03))
-    taken = [actions[:, None]] if script is ppo else [actions, None, None]
+    taken = [None, actions[:, None]] if script is ppo else [actions, None]
+    advantages = (advantages - advantages.mean()) / advantages.std()
     expected = script.ppo_loss(theirs, script.Batch(obs, *taken, old, values, advantages, returns), 0.2, args)[0]
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each, list(theirs.parameters())) for each in (loss, expected)))

@@ -83,9 +83,10 @@ def test_values_equal_those_of_each_episode_played_alone(core):
     args = tiny_args(ppo_qrnn, rnn_size=8, norm_obs=False, num_steps=7, **flags, **core)
     with make_batch(ppo_qrnn.make_env, args) as envs:
         agent = ppo_qrnn.Agent(envs.observation_space, envs.action_space, args)
-        normalizer, scaler = ppo_qrnn.ObsNormalizer((2,), False), ppo_qrnn.RewardScaler(4, 0.9)
+        normalizer, scaler = ppo_qrnn.ObsNormalizer((2,), False), ppo_qrnn.RewardScaler(0.9, None)
         zeros = torch.zeros(4, sum(agent.state_sizes))
-        position = ppo_qrnn.Position(normalizer(envs.reset([1, 2, 3, 4])), torch.ones(4, dtype=torch.bool), zeros)
+        first_obs = ppo_qrnn.observe(envs.reset([1, 2, 3, 4]), normalizer)
+        position = ppo_qrnn.Position(first_obs, torch.ones(4, dtype=torch.bool), zeros)
         for _ in range(2):
             rollout, position = ppo_qrnn.collect_rollout(agent, envs, position, normalizer, scaler, args)
     values, next_values = ppo_qrnn.replay_values(agent, rollout)

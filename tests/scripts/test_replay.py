@@ -53,11 +53,9 @@ def tables(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize(("offset", "scale", "gradient"), [(0, 1e-9, "ppo"), (-1000, 1e6, "ppo"), (10, 1, "sac")])
-def test_a_guess_is_learned_at_any_scale_and_offset(offset, scale, gradient):
-    kwargs = {"offset": offset, "scale": scale, "box": True}
-    folder = run(env_id="odd:Guess-v0", env_kwargs=kwargs, eval_episodes=40, actor_gradient=gradient, **QUICK)
-    assert summary_of(folder)["eval_return"] / scale - offset > 0.85
+def test_sacs_gradient_learns_a_guess():
+    folder = run(env_id="odd:Guess-v0", env_kwargs={"box": True}, eval_episodes=40, actor_gradient="sac", **QUICK)
+    assert summary_of(folder)["eval_return"] > 0.85
 
 
 @pytest.mark.parametrize(("gamma", "best"), [(0.99, 3), (0.3, 1)])
@@ -103,6 +101,19 @@ def test_a_later_termination_does_not_bring_in_a_critic_that_has_learned_nothing
     monkeypatch.setattr(replay, "collect_rollout", terminating)
     resume(folder, total_timesteps=128)
     assert scalars(folder, "charts/critics")[-1] == (128, 1)
+
+
+@pytest.mark.parametrize(
+    ("before", "ends", "asked", "used"),
+    [(None, True, None, 2), (None, False, 2, 2), (1, True, None, 2), (2, False, None, 2), (3, False, 1, 1)],
+)
+def test_init_from_decides_on_the_critics_again_and_a_new_one_starts_near_the_first(before, ends, asked, used):
+    source = run(env_id="Counter-v0", num_critics=before, critic_learning_rate=0.05)
+    task = {"env_id": "Counter-v0", "env_kwargs": {"length": 3 if ends else None}, "init_from": str(source)}
+    folder = run(num_critics=asked, seed=2, **task)
+    assert {count for _, count in scalars(folder, "charts/critics")} == {used}
+    first, *others = (network[0].weight for network in replay.load_policy(folder).agent.critic.in_use())
+    assert before == 2 or all(0 < (other - first).norm() < 0.3 * first.norm() for other in others)
 
 
 def test_actions_keep_their_shape_and_bounds_and_find_the_best():
@@ -196,6 +207,7 @@ def test_without_its_files_a_run_goes_on_only_when_asked_to(tables, capsys):
         ({"actions_per_state": 3}, "even"),
         ({"replayed_states": 1e12}, "Lower --actions-per-state or --replayed-states"),
         ({"critic_batch_size": 10**12}, "Lower --critic-batch-size"),
+        ({"num_critics": 10**7}, "Lower --num-critics"),
         ({"start_entropy": -2.0}, "can only fall"),
         ({"final_entropy": 1.0}, "-2.5 to 0.68"),
         ({"tau": 0.0}, "above 0"),

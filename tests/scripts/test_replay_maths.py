@@ -1,17 +1,16 @@
 """ppo_replay.py's targets, advantages, losses and scales, against slow references."""
 
-import inspect
 import math
 
 import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box
-from helpers import MAIN
 from scipy import integrate, linalg, stats
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 from cleanrl import ppo_replay as replay
+from cleanrl import variants
 from cleanrl_utils.script import make_batch
 
 SMALL = {"hidden_sizes": (8,), "critic_sizes": (8,), "cuda": False}
@@ -19,7 +18,7 @@ SMALL = {"hidden_sizes": (8,), "critic_sizes": (8,), "cuda": False}
 
 def raw_buffer(envs, args):
     normalizer = replay.ObsNormalizer(envs.observation_space.shape, False)
-    scaler = replay.ReturnScaler(args.num_envs, args.gamma, False, False)
+    scaler = replay.RewardScaler(args.gamma, None)
     return replay.ReplayBuffer(envs, normalizer, scaler, torch.device("cpu"), args)
 
 
@@ -60,7 +59,7 @@ def test_multi_step_targets_stop_at_ends_and_bootstrap_at_time_limits(task, n, b
         agent, buffer = replay.Agent(envs.observation_space, envs.action_space, args), raw_buffer(envs, args)
         obs, rollouts = envs.reset([1, 2, 3]), []
         for _ in range(6):
-            rollout, obs = replay.collect_rollout(agent, envs, obs, buffer.normalizer, 0.5, args)
+            rollout, obs = replay.collect_rollout(agent, envs, obs, buffer.normalizer, torch.randn(7, 3, 1))
             clock = -2  # both tasks count their steps there, so a reset's observation would show
             assert (rollout.next_obs[..., clock] == rollout.obs[..., clock] + 1)[~rollout.idle].all()
             rollouts.append(rollout._replace(rewards=torch.randn(7, 3).numpy()))
@@ -106,7 +105,8 @@ def test_the_entropy_is_that_of_the_squashed_action(mean, std):
         return -stats.norm.pdf(u, mean, std) * (stats.norm.logpdf(u, mean, std) + 2 * math.log(math.cosh(u)))
 
     noise = torch.tensor(stats.norm.ppf((np.arange(4000) + 0.5) / 4000), dtype=torch.float32)[:, None].repeat(1, 2)
-    entropy = replay.squashed_entropy(torch.full((2,), float(mean)), torch.full((2,), math.log(std)), noise).mean()
+    outputs = torch.full((2,), float(mean)), torch.full((2,), math.log(std))
+    entropy = replay.SquashedGaussian(Box(-1, 1, (2,))).entropy(outputs, noise).mean()
     assert entropy / 2 == pytest.approx(integrate.quad(surprise, mean - 8 * std, mean + 8 * std)[0], abs=1e-3)
 
 
@@ -115,7 +115,7 @@ def test_advantages_and_the_clipped_loss_match_a_loop_over_squashed_distribution
     agent, obs = agent.double(), torch.randn(70, 3).double()
 
     def policy(state):
-        mean, logstd = agent.gaussian(state)
+        mean, logstd = agent.get_outputs(state)
         return TransformedDistribution(Normal(mean, logstd.exp()), TanhTransform())
 
     batch = replay.estimate_advantages(agent, obs, args)
@@ -125,7 +125,7 @@ def test_advantages_and_the_clipped_loss_match_a_loop_over_squashed_distribution
         pairs = [[torch.cat([s, a]) for a in row] for s, row in zip(obs, actions)]
         values = torch.tensor([[(first(x) + second(x)) / 2 for x in row] for row in pairs])
         old = torch.stack([policy(s).log_prob(row).sum(1) for s, row in zip(obs, actions)])
-        torch.testing.assert_close(batch.samples.mean(1), agent.gaussian(obs)[0])  # mirrored
+        torch.testing.assert_close(batch.samples.mean(1), agent.get_outputs(obs)[0])  # mirrored
         agent.actor[-1].bias += 0.2
     advantages = (values - values.mean(1, keepdim=True)).double()
     advantages /= advantages.std()
@@ -172,12 +172,15 @@ def test_the_noises_memory_follows_that_of_the_entries_that_move_in_any_unit(cor
     idle = np.arange(20_000).reshape(5000, 4) % 7 == 0
     obs[idle, :, 1] = 1e9
     rollout = replay.Rollout(obs[..., 0], None, None, obs[..., 1], None, None, idle)
-    assert replay.noise_memory(rollout, replay.Args(noise_memory=0.9)) == pytest.approx(expected, abs=0.01)
+    charts = variants.ActionNoise(1, replay.Args(noise_memory=0.9)).learn(rollout, 1.0)
+    assert charts == {"charts/noise_memory": pytest.approx(expected, abs=0.01)}
 
 
 @pytest.mark.parametrize(("memory", "expected"), [(0.8, [0.2, 0.6]), (0, [0, 0])])
 def test_drifting_noise_is_standard_normal_at_each_step_with_a_memory_for_each_environment(memory, expected):
-    noise = replay.drifting_noise(20_000, memory, replay.Args(num_envs=2, num_steps=4)).numpy()
+    source = variants.ActionNoise(20_000, replay.Args(num_envs=2, num_steps=4))
+    source.memory = memory
+    noise = source.draw().numpy()
     for env, rho in enumerate(expected):
         np.testing.assert_allclose(np.cov(noise[:, env]), linalg.toeplitz(rho ** np.arange(4)), atol=0.04)
     assert stats.kstest(noise[-1, -1], "norm").pvalue > 1e-3 and abs(np.corrcoef(noise[-1])[0, 1]) < 0.04
@@ -201,7 +204,7 @@ def fit(x, y, steps, along_axes, interval=1000):
     torch.nn.init.zeros_(network[0].weight)
     optimizer = torch.optim.Adam(network.parameters(), lr=0.03)
     if along_axes:
-        replay.add_axes(critic)
+        network[0].axes = torch.eye(6)
     for step in range(steps):
         if step % interval == 0:  # now and then the axes are put in another order, which must not matter
             if along_axes and step:
@@ -231,9 +234,9 @@ def test_the_axes_find_weights_that_plain_adam_has_not_found_yet():
 
 
 def test_a_layer_with_too_many_inputs_has_no_axes_and_still_learns():
-    network = replay.make_network(replay.MAX_AXES + 1, (4,), 1, 1.0)
-    critic = critic_of(network)
-    replay.add_axes(critic)
+    args = replay.Args(num_critics=1, critic_sizes=(4,), hidden_sizes=(4,))
+    critic = replay.Agent(Box(-1, 1, (replay.MAX_AXES,)), Box(-1, 1, (1,)), args).critic
+    network = critic.networks[0]
     optimizer, x = torch.optim.Adam(network.parameters()), torch.randn(8, replay.MAX_AXES + 1)
     before = network[0].weight.clone()
     replay.find_axes(network, optimizer, x)
@@ -263,40 +266,3 @@ def test_bfloat16_leaves_what_the_actor_learns_from_exact(gradient):
         loss, _ = replay.ppo_loss(agent, batch, torch.tensor(0.0), args)
         results.append([batch.advantages, *torch.autograd.grad(loss, agent.actor[0].weight)])
     torch.testing.assert_close(*results, atol=0, rtol=0)
-
-
-def rewards_only(rewards, ended, terminated):
-    return replay.Rollout(None, None, rewards, None, terminated, ended, np.zeros_like(ended))
-
-
-@pytest.mark.parametrize("early_end", [False, True])
-@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-9, 3), (1e6, -1000)])
-def test_rewards_are_divided_by_the_root_mean_square_of_their_returns(scale, offset, early_end):
-    rewards = scale * (np.random.default_rng(0).integers(5, size=(12, 2)) + offset)
-    ended = np.arange(12).repeat(2).reshape(12, 2) % 4 == 3
-    ended[9, 0] = early_end
-    scaler = replay.ReturnScaler(2, 0.9, True, True)
-    for part in (slice(8), slice(8, 12)):
-        state, scaler = scaler.state_dict(), replay.ReturnScaler(2, 0.9, True, True)
-        scaler.load_state_dict(state)
-        scaler.update(rewards_only(rewards[part], ended[part], ended[part]))
-    centred, returns = rewards - (0 if early_end else rewards.mean()), []
-    for env in range(2):
-        for episode in np.split(centred[:, env], np.flatnonzero(ended[:-1, env]) + 1):
-            returns += [np.polyval(episode[: t + 1], 0.9) for t in range(len(episode))]
-    np.testing.assert_allclose(scaler(rewards), centred / np.sqrt(np.mean(np.square(returns))), atol=1e-4)
-
-
-@pytest.mark.parametrize(("usual", "prize", "largest"), [(0, 0, 0), (0.1, 0.1, 0), (0, 1, 10), (7, 8, 10)])
-def test_a_constant_reward_is_no_signal_and_a_rare_one_is_bounded(usual, prize, largest):
-    rewards, ended = np.full((50, 400), usual, np.float32), np.zeros((50, 400), bool)
-    rewards[-1, 0] = prize
-    scaler = replay.ReturnScaler(400, 0.99, True, True)
-    scaler.update(rewards_only(rewards, ended, ended))
-    assert np.abs(scaler(rewards)).max() == pytest.approx(largest, abs=1e-6)
-
-
-def test_what_it_shares_with_the_main_script_is_a_true_copy():
-    main = MAIN.read_text()
-    for name in ("layer_init", "gaussian_log_prob", "RunningMoments", "ObsNormalizer"):
-        assert inspect.getsource(getattr(replay, name)) + "\n\n" in main, name

@@ -1,6 +1,5 @@
 """ppo_structured.py: its distributions and encoders against references, its masks, and all that goes on around it."""
 
-import ast
 import functools
 import json
 import math
@@ -13,7 +12,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from helpers import ROOT, checkpoint_of, ppo, ppo_qrnn, refusal, same_weights, scalars, summary_of, tiny_args
 from structured_envs import MIXED, MIXED_COUNTS, Echo, Everything, OwnBatch, Quiz, everything_batched
-from torch.distributions import Bernoulli, Categorical, Normal, kl_divergence
+from torch.distributions import Bernoulli, Categorical, Normal
 
 from cleanrl import ppo_structured as script
 from cleanrl_utils import diagnose, evaluate, export, render
@@ -28,8 +27,9 @@ def run(env=None, **changes):
     return Path(script.train(tiny_args(script, **EVERYTHING | changes), env=env)["run_dir"]).absolute()
 
 
-def packed(frames=1, mask_size=0, **entries):
-    return Packed({(name,): space for name, space in entries.items()}, frames, mask_size)
+def packed(frames=1, mask_size=0, layout=None, **entries):
+    layouts = dict.fromkeys(entries, layout) if layout else {}
+    return Packed({(name,): space for name, space in entries.items()}, frames, mask_size, layouts=layouts)
 
 
 def test_log_probabilities_and_entropies_are_those_of_the_legal_choices():
@@ -57,13 +57,13 @@ def test_log_probabilities_and_entropies_are_those_of_the_legal_choices():
 
 
 def test_a_switch_is_a_bernoulli_and_an_illegal_choice_gets_no_gradient():
-    head, outputs = script.ChoiceHead(MIXED["keys"]), torch.randn(2000, 4, requires_grad=True)
+    head, outputs = script.Categorical(MIXED["keys"]), torch.randn(2000, 4, requires_grad=True)
     logits, reference = head(outputs, None), Bernoulli(logits=outputs[:, 1::2] - outputs[:, ::2])
-    actions = head.choose(logits, False)
+    actions = head.sample(logits)
     torch.testing.assert_close(head.log_prob(actions, logits), reference.log_prob(actions.float()).sum(1))
     assert abs((actions * reference.probs - reference.probs**2).mean()) < 0.02
-    logits = script.ChoiceHead(Discrete(4))(outputs, torch.tensor([True, False, True, True]))
-    head.entropy(logits).sum().backward()
+    head = script.Categorical(Discrete(4))
+    head.entropy(head(outputs, torch.tensor([True, False, True, True]))).sum().backward()
     assert outputs.grad.abs().sum(0).bool().tolist() == [True, False, True, True]
 
 
@@ -82,7 +82,7 @@ def test_a_switch_is_a_bernoulli_and_an_illegal_choice_gets_no_gradient():
     ],
 )
 def test_an_image_of_any_layout_is_seen_to_its_last_pixel(shape, dtype, frames, channels):
-    field = packed(frames, x=Box(0, 1, shape, dtype)).fields["x"]
+    field = packed(frames, layout={(20, 6, 7): "chw", (64, 37): "hw"}.get(shape), x=Box(0, 1, shape, dtype)).fields["x"]
     assert field.dtype == (np.float32 if dtype == np.float32 else np.uint8)
     encoder = script.ImageEncoder(field, script.Args(layer_norm=False))
     assert encoder.convolutions[0].in_channels == channels
@@ -104,6 +104,16 @@ def test_channels_first_and_last_give_the_same_features_and_84_pixels_the_nature
         ppo_qrnn.make_convolutions("normal", (4, 84, 84))[0][:-1]
     )
     assert {packed(x=Box(0, 1, shape)).fields["x"].kind for shape in [(4, 17), (5, 5), (4, 2, 30), ()]} == {"vector"}
+
+
+@pytest.mark.parametrize("layout", ["hwc", "chw"])
+def test_each_channel_has_its_own_scale_which_no_one_image_owns(layout):
+    images = torch.rand(200, 8, 8, 3) * torch.tensor([5000, 1e-3, 1]) + torch.tensor([0, 0, 1000])
+    images[0, 0, 0, 1] = 1e6
+    images = images if layout == "hwc" else images.movedim(3, 1)
+    scaler = script.PixelScaler(packed(layout=layout, x=Box(-1e7, 1e7, images.shape[1:])).fields["x"], True)
+    scaler.learn(images)
+    assert scaler(images[1:]).std(scaler.axes).mean(0).tolist() == pytest.approx([4 / 12**0.5] * 3, rel=0.03)
 
 
 def test_each_value_of_each_part_has_its_own_features():
@@ -151,17 +161,17 @@ def test_a_rollout_keeps_bytes_and_its_advantages_bootstrap_from_the_true_last_o
     args = tiny_args(script, **EVERYTHING, gae_lambda=0.0, frame_stack=2)
     with script.make_batch(script.make_env, args) as envs:
         agent = script.Agent(envs.observation_space, envs.action_space, args)
-        normalizer = script.EntryNormalizer(envs.observation_space, False, torch.device("cpu"))
+        normalizer = script.EntryNormalizer(envs.observation_space, False)
         steps, step = [], envs.step
         envs.step = lambda actions: steps.append(step(actions)) or steps[-1]
-        start, scaler = normalizer(envs.reset([1, 2])), script.RewardScaler(2, 0.99)
+        start, scaler = normalizer.observe(envs.reset([1, 2]), "cpu"), script.RewardScaler(0.99, None)
         rollout = script.collect_rollout(agent, envs, start, normalizer, scaler, args)
     images = rollout.obs["eyes.left"]
     assert (images.dtype, images.shape) == (torch.uint8, (32, 2, 12, 14, 3))
     assert torch.equal(images[0, 0], images[0, 1]) and torch.equal(images[2, 0], images[0, 1])
     assert rollout.truncated.any() and rollout.terminated.any()
     following = np.concatenate([np.where(each.truncated[:, None], each.final_obs, each.obs) for each in steps])
-    next_values = agent.get_value(agent.encode(normalizer(following))) * ~rollout.terminated.flatten()
+    next_values = agent.get_value(agent.encode(normalizer.observe(following, "cpu"))) * ~rollout.terminated.flatten()
     values = agent.get_value(agent.encode(rollout.obs))
     advantages = script.estimate_advantages(agent, rollout, rollout.values, args)
     torch.testing.assert_close(advantages, rollout.rewards.flatten() + 0.99 * next_values - values, atol=1e-4, rtol=0)
@@ -236,7 +246,6 @@ def test_a_space_that_cannot_work_is_refused():
     def task(**spaces):
         return type("Task", (Quiz,), spaces)
 
-    assert "action.a is Box" in refusal(run, task(action_space=Dict(a=Box(0, 3, (1,), int))), ignore_keys=())
     huge = task(observation_space=Dict(word=Discrete(10**12)))
     assert "--embedding-size" in refusal(run, huge, ignore_keys=())
 
@@ -254,11 +263,11 @@ def test_taxi_trains_with_its_mask_and_goes_on(capsys):
 def test_resuming_starting_from_and_filming():
     folder = run(capture_video=True, video_clips=1)
     assert list(Path("videos").rglob("*.mp4")) and same_weights(folder, run())
-    count = checkpoint_of(folder)["obs_normalizer"]["body.0"]["count"]
+    count = checkpoint_of(folder)["obs_normalizer"]["vectors.0.count"]
     child = checkpoint_of(run(init_from=str(folder), ignore_keys=("note",)))
-    assert child["obs_normalizer"]["body.0"]["count"] == 2 * count
+    assert child["obs_normalizer"]["vectors.0.count"] == 2 * count
     script.train(script.Args(resume=str(folder), total_timesteps=192))
-    assert checkpoint_of(folder)["obs_normalizer"]["body.0"]["count"] == 2 * count
+    assert checkpoint_of(folder)["obs_normalizer"]["vectors.0.count"] == 2 * count
     assert "was trained on the observations" in refusal(run, init_from=str(folder), env_kwargs={"source": "obs"})
     request = render.Args(run_dir=str(folder), env_id=EVERYTHING["env_id"], out="x.png")
     assert "ppo_atari.py" in refusal(render.render, request)
@@ -301,21 +310,6 @@ def test_the_exported_file_obeys_masks_and_needs_nothing_of_the_critics():
     assert values[0] != values[1]
 
 
-def test_what_it_shares_with_the_other_scripts_is_a_copy():
-    def definitions(name):
-        lines = (ROOT / "cleanrl" / f"{name}.py").read_text().splitlines()
-        nodes = [node for node in ast.parse("\n".join(lines)).body if hasattr(node, "name")]
-        return {node.name: lines[node.lineno - 1 : node.end_lineno] for node in nodes}
-
-    own, others = definitions("ppo_structured"), definitions("ppo_continuous_action") | definitions("ppo")
-    assert {"compute_gae", "RewardScaler", "ActionScaler", "narrow_noise"} <= {*own} & {*others}
-    differing = {name for name in own.keys() & others.keys() if own[name] != others[name]}
-    assert differing == {
-        *("Args", "make_env", "Agent", "Rollout", "collect_rollout", "estimate_advantages", "Batch", "ppo_loss"),
-        *("update", "Policy", "train", "settle_args", "Additions"),
-    }
-
-
 def test_the_baseline_at_our_settings_has_our_layers(monkeypatch):
     pytest.importorskip("sb3_contrib", reason="needs the peers extra")
     monkeypatch.syspath_prepend(ROOT / "benchmark")
@@ -347,13 +341,3 @@ def test_the_other_scripts_act_with_switches_and_name_this_one_for_mixed_actions
     action = other.load_policy(summary["run_dir"]).act(env.reset(seed=1)[0])
     assert env.action_space.contains(action) and action.dtype == env.action_space.dtype
     assert "Use ppo_structured.py" in refusal(other.train, tiny_args(other), env=Quiz)
-
-
-def test_the_recurrent_scripts_parts_against_torch():
-    head, (old, new) = ppo_qrnn.PartsHead(1, MultiDiscrete([2, 3])), torch.randn(2, 5, 4, 6)
-    actions = head.choose(new)
-    olds, news = ([Categorical(logits=each[..., :2]), Categorical(logits=each[..., 3:])] for each in (old, new))
-    log_probs = sum(part.log_prob(actions[..., index]) for index, part in enumerate(news))
-    torch.testing.assert_close(head.log_prob(actions, new), log_probs)
-    torch.testing.assert_close(head.entropy(new), sum(part.entropy() for part in news))
-    torch.testing.assert_close(head.kl(old, new), sum(map(kl_divergence, olds, news)))

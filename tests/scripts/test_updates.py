@@ -23,20 +23,21 @@ def networks(script, agent, rollout):
     obs = rollout.obs[:-1]
     if script is ppo_qrnn:
         outputs, values, _ = agent(obs, rollout.starts[:-1], rollout.state)
-        if isinstance(agent.actor, ppo_qrnn.GaussianHead):
+        if agent.is_box:
             policy = Independent(Normal(outputs[..., :1], outputs[..., 1:].exp()), 1)
         else:
-            policy = Categorical(logits=outputs)
+            policy = Independent(Categorical(logits=outputs[:, :, None]), 1)
         return policy, values, ppo_qrnn.replay_values(agent, rollout)[1]  # which test_qrnn.py checks
     next_obs = rollout.obs[1:].clone()
     next_obs[rollout.truncated] = rollout.final_obs
     if script is ppo_atari:
         logits, values = (x.unflatten(0, (STEPS, ENVS)) for x in agent(obs.flatten(0, 1)))
-        return Categorical(logits=logits), values, agent(next_obs.flatten(0, 1))[1].view(STEPS, ENVS)
+        policy = Independent(Categorical(logits=logits[:, :, None]), 1)
+        return policy, values, agent(next_obs.flatten(0, 1))[1].view(STEPS, ENVS)
     if script is ppo:
         policy = Independent(Categorical(logits=agent.actor(obs)[:, :, None]), 1)
     else:
-        policy = Independent(Normal(agent.actor_mean(obs), agent.actor_logstd.exp()), 1)
+        policy = Independent(Normal(agent.actor(obs), agent.distribution.logstd.exp()), 1)
     return policy, agent.critic(obs)[..., 0], agent.critic(next_obs)[..., 0]
 
 
@@ -78,8 +79,10 @@ class Shadow:
         policy, values, _ = networks(self.script, self.agent, self.rollout)
         ratios, clip = (policy.log_prob(self.rollout.actions) - self.old_log_probs).exp(), CLIP * self.remaining
         advantages = torch.stack([self.advantages[cell] for cell in cells])
-        if self.args.norm_adv:
+        if self.args.norm_adv and self.script is ppo_atari:
             advantages = (advantages - advantages.mean()) / advantages.std()
+        elif self.args.norm_adv:
+            advantages = (advantages - self.advantages.mean()) / self.advantages.std(correction=0)
         total = 0
         for cell, advantage in zip(cells, advantages):
             ratio = min(ratios[cell], 1 + clip) if advantage > 0 else max(ratios[cell], 1 - clip)
@@ -148,18 +151,21 @@ def test_each_gradient_step_is_ppos(script, flags, switches, monkeypatch):
         (1, {"novelty_coef": 0.5}, 0.5),
         (2, {}, 0),
         (0, {"novelty_coef": 0}, 0),
-        (0, {"env_kwargs": {"ragged": True, "pay": 0}}, 0.02),
-        (0, {"env_kwargs": {"ragged": True, "pay": -1}}, 0),
+        (1, {"prize": -1}, 0),
+        (0, {"usual": 1}, 0),
+        (1, {"usual": -1, "env_kwargs": {}}, 0.02),
         (0, {"norm_obs": False}, 0),
         (0, {"norm_reward": False}, 0),
     ],
 )
 def test_novelty_is_paid_only_while_under_one_step_in_a_hundred_is_rewarded(rewarded, flags, weight, monkeypatch):
-    seen, collect = [], continuous.collect_rollout
+    seen, collect, flags = [], continuous.collect_rollout, dict(flags)
+    usual, prize = flags.pop("usual", 0), flags.pop("prize", 1)
 
     def collect_rollout(*arguments):
         rollout = collect(*arguments)
-        rollout.rewards.zero_()[:rewarded, 0] = 1
+        rollout.raw_rewards[:] = usual
+        rollout.raw_rewards[:rewarded, 0] = prize
         seen.append((rollout, rollout.rewards.clone()))
         return rollout
 

@@ -1,11 +1,14 @@
 """The loss variants against worked values, through each script's own `ppo_loss`."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 from helpers import ROOT, checkpoint_of, continuous, ppo_atari, ppo_qrnn, same_weights, scalars, tiny_args, tiny_run
+
+from cleanrl import variants
 
 VECTORS = json.loads((ROOT / "tests/data/variant_vectors.json").read_text())
 
@@ -25,22 +28,21 @@ def assert_close(ours, expected):
 @cases("barron")
 def test_barron(case):
     x, shape = tensor(case["in"]["x"]), (float(case["in"]["alpha"]), case["in"]["c"])
-    assert_close(continuous.barron_loss(x, *shape), case["out"]["rho"])
-    assert_close(continuous.barron_slope(x, *shape), case["out"]["rho_prime"])
+    assert_close(variants.barron_loss(x, *shape), case["out"]["rho"])
+    assert_close(variants.barron_slope(x, *shape), case["out"]["rho_prime"])
 
 
 class Fixed:
     """An agent whose raw outputs and values are given."""
 
     def __init__(self, y, values, head):
-        self.y, self.values, self.actor = y, values, head
-        self.actor_logstd = y[:, 2:]
+        self.y, self.values, self.distribution, self.is_box = y, values, head, False
 
     def __call__(self, obs, *recurrent):
         return (self.y, self.values, None)[: 3 if recurrent else 2]
 
-    def actor_mean(self, obs):
-        return self.y[:, :2]
+    def get_outputs(self, obs):
+        return self.y
 
     def get_value(self, obs):
         return self.values
@@ -49,14 +51,11 @@ class Fixed:
 def loss_of(script, data, args, clip):
     y, values, old = tensor(data["y"]).requires_grad_(), tensor(data["V"]).requires_grad_(), tensor(data["y_old"])
     gaussian = data["head"] == "gaussian"
-    head = ppo_qrnn.GaussianHead(1, Box(-1, 1, (2,)), args) if gaussian else ppo_qrnn.CategoricalHead(1, Discrete(3))
-    actions = tensor(data["action"]) if gaussian else torch.tensor(data["action"])
-    inputs = {
-        continuous: (None, actions, old[:, :2], old[:, 2:]),
-        ppo_atari: (None, actions, old),
-        ppo_qrnn: ([None], None, None, actions, old),
-    }[script]
-    batch = script.Batch(*inputs, head.log_prob(actions, old), *(tensor(data[name]) for name in ("V_old", "A", "R")))
+    head = script.Gaussian(Box(-1, 1, (2,)), args) if gaussian else script.Categorical(Discrete(3))
+    actions = tensor(data["action"]) if gaussian else torch.tensor(data["action"])[:, None]
+    inputs = ([None], None, None, None, torch.tensor(True)) if script is ppo_qrnn else (None,)
+    columns = [tensor(data[name]) for name in ("V_old", "A", "R")]
+    batch = script.Batch(*inputs, actions, old, head.log_prob(actions, old), *columns)
     loss, _ = script.ppo_loss(Fixed(y, values, head), batch, tensor(clip), args)
     return loss, *torch.autograd.grad(loss, [y, values])
 
@@ -84,7 +83,7 @@ def test_loss(case, recurrent):
 @cases("opt_mask")
 def test_opt_mask(case):
     y = tensor(case["in"]["y"]).requires_grad_()
-    output = continuous.KeepNear.apply(y, tensor(case["in"]["y_old"]), case["in"]["opt_clip"])
+    output = variants.KeepNear.apply(y, tensor(case["in"]["y_old"]), case["in"]["opt_clip"])
     output.backward(tensor(case["in"]["grad_y_unmasked"]))
     assert torch.equal(output, y)
     assert_close(y.grad, case["out"]["grad_y"])
@@ -92,19 +91,22 @@ def test_opt_mask(case):
 
 @cases("entropy_reward")
 def test_entropy_reward(case):
-    given, bonus = case["in"], continuous.EntropyReward()
-    bonus.load_state_dict({"sum_of_squares": given["S"], "count": given["n"]})
-    y, rewards = tensor(given["y_old"]), tensor(given["rew"])
-    entropy = (
-        continuous.gaussian_entropy(y[..., 2:]) if given["head"] == "gaussian" else ppo_atari.categorical_entropy(y)
-    )
-    assert_close(rewards + given["eta"] * bonus(rewards, entropy), case["out"]["rew_prime"])
-    assert bonus.state_dict() == {"sum_of_squares": pytest.approx(case["out"]["S"]), "count": case["out"]["n"]}
+    given = case["in"]
+    bonus = variants.EntropyReward(variants.LossFlags(entropy_reward_scale=given["eta"]))
+    bonus.load_state_dict({"sum_of_squares": tensor(given["S"]), "count": torch.tensor(given["n"])})
+    rollout = SimpleNamespace(outputs=tensor(given["y_old"]), rewards=tensor(given["rew"]))
+    is_gaussian = given["head"] == "gaussian"
+    head = continuous.Gaussian(Box(-1, 1, (2,)), tiny_args()) if is_gaussian else ppo_atari.Categorical(Discrete(3))
+    bonus.add_to(rollout, head)
+    assert_close(rollout.rewards, case["out"]["rew_prime"])
+    assert (bonus.sum_of_squares.item(), bonus.count.item()) == (pytest.approx(case["out"]["S"]), case["out"]["n"])
 
 
 @pytest.mark.parametrize("script", [continuous, ppo_atari, ppo_qrnn])
 def test_variants_are_off_by_default_and_train_when_on(script):
-    assert not script.uses_loss_variants(script.Args()) and not script.Args().entropy_reward_scale
+    terms = variants.Terms(*torch.randn(3, 4))
+    kept = terms.replaced(None, None, None, None, SimpleNamespace(advantages=None), None, script.Args())
+    assert all(one is other for one, other in zip(kept, terms)) and not script.Args().entropy_reward_scale
     flags = {"barron_alpha_c": (float("-inf"), 2), "advantage_scaled_clip": True, "constraint": ("opt", "kl", "clip")}
     folder = tiny_run(script, entropy_reward_scale=0.1, total_timesteps=32, eval_episodes=0, **flags)
     assert checkpoint_of(folder)["entropy_reward"]["count"] == 32  # once a rollout, not once an epoch

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
-TESTS = [f"tests/scripts/test_{name}.py" for name in ("updates", "maths", "qrnn", "variants", "atari", "learning")]
+NAMES = ("updates", "maths", "scales", "qrnn", "variants", "atari", "invariances", "learning")
+TESTS = [f"tests/scripts/test_{name}.py" for name in NAMES]
 MAIN = "ppo_continuous_action"
 
 
@@ -27,7 +28,7 @@ class Mutation(NamedTuple):
 
 MUTATIONS = [
     Mutation("a flipped policy loss", "ppo_atari", "policy_loss = -torch.min(", "policy_loss = torch.min("),
-    Mutation("a flipped entropy bonus", "ppo_qrnn", "- args.ent_coef * entropy", "+ args.ent_coef * entropy"),
+    Mutation("a flipped entropy bonus", "ppo_qrnn", "- args.ent_coef *", "+ args.ent_coef *"),
     Mutation("the optimistic clip", "ppo", "-torch.min(ratio", "-torch.max(ratio"),
     Mutation("the optimistic value clip", "ppo", "torch.max(value_loss", "torch.min(value_loss"),
     Mutation("no mask at a termination", MAIN, "next_values.masked_fill(terminated.bool(), 0.0)", "next_values"),
@@ -40,9 +41,10 @@ MUTATIONS = [
     Mutation("a rollout starts one step back", "ppo", "obs = rollout.obs[-1]", "obs = rollout.obs[-2]"),
     Mutation("gradients pile up", "ppo_qrnn", "optimizer.zero_grad()", "pass"),
     Mutation("the critic's step size is not scaled", MAIN, " * args.critic_lr_scale", ""),
-    Mutation("the discounted return never restarts", MAIN, "np.where(ended[t], 0.0, returns[t])", "returns[t]"),
+    Mutation("the discounted return never restarts", MAIN, " * ~ended[t - 1]", ""),
     Mutation("memory outlives a time limit", "ppo_qrnn", "step.terminated | step.truncated |", "step.terminated |"),
-    Mutation("evaluation skips the normaliser", MAIN, "((obs - self.mean) / self.std)", "obs.double()"),
+    Mutation("a price on staying alive", "ppo", "1 - self.gamma * ~terminated", "1 - self.gamma"),
+    Mutation("evaluation skips the normaliser", MAIN, "self.normalizer(obs)", "obs.float()"),
 ]
 
 
