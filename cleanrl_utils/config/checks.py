@@ -75,8 +75,8 @@ def check_memory(args: ScriptArgs, frames: int, frame_bytes: int, inputs: int = 
         f"The observation flattens to {inputs:,} numbers. Make it smaller, or try ppo_structured.py.": inputs,
         f"The actor needs {outputs:,} outputs, one for each choice of the action. Offer fewer.": outputs,
     }
-    check_fits(16 * weights + 8 * args.minibatch_size * outputs, "The network", max(fixes, key=fixes.__getitem__))
-    step_bytes = frames * frame_bytes + 64 + 8 * max(widths, default=0)
+    check_fits(16 * weights, "The network", max(fixes, key=fixes.__getitem__))
+    step_bytes = frames * frame_bytes + outputs + 64 + 8 * max(widths, default=0)
     check_fits(
         2 * args.batch_size * step_bytes,
         f"The rollout buffer, {args.batch_size:,} steps of {step_bytes:,} bytes and a copy of them,",

@@ -60,6 +60,7 @@ class Schedule:
         return self._evaluate(snapshot)
 
     def _evaluate(self, snapshot: Checkpoint) -> Evaluation:
+        self._watchers.score_best_again(self._folder)
         result = self._watchers.evaluate(snapshot)
         with self._signals.hold():
             rate = {} if result.success_rate is None else {"eval/success_rate": result.success_rate}

@@ -72,6 +72,20 @@ class Watchers:
         result.reports_success = snapshot["metrics"].get("success_rate") is not None
         return result
 
+    def score_best_again(self, folder: Path) -> None:
+        """If a resume has changed how a policy is evaluated, best.pt's score is no longer one to compare with."""
+        if not self._args.resume:
+            return
+        settings = {name: getattr(self._args, name) for name in ("eval_episodes", "eval_max_steps")}
+        with suppress(UsageError):  # there may be none
+            best = checkpoints.load_checkpoint(folder / "best.pt")
+            if best["config"] | settings != best["config"]:
+                result = self.evaluate(best)
+                best["config"] |= settings
+                best["metrics"] |= {"eval_return": result.mean, "eval_return_std": result.std}
+                best["metrics"] |= {"eval_success_rate": result.success_rate, "best_eval_return": result.mean}
+                checkpoints.save(best, folder / "best.pt")
+
     def record_video(self, snapshot: Checkpoint, folder: Path, logger: Logger) -> None:
         args, step = self._args, snapshot["global_step"]
         path = Path("videos", folder.resolve().name, f"step-{step:09d}.mp4")

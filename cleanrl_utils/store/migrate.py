@@ -8,9 +8,6 @@ from typing import Any
 
 from cleanrl_utils.config.flags import convert, field_types
 from cleanrl_utils.config.rules import Before, rules_of_kind
-from cleanrl_utils.spaces.encoded import build_space
-from cleanrl_utils.spaces.images import VECTOR, has_axes, layout_with_rows_at, likely_layouts
-from cleanrl_utils.spaces.nesting import name_of
 
 # Flags that some stored configs lack, each with the value that behaves as runs did without it. A flag whose default
 # does that needs no row.
@@ -63,6 +60,8 @@ def may_have_been_automatic(config: Mapping[str, Any], name: str) -> bool:
 
 def _layout_before_the_flag(space: Any) -> str:
     """How ppo_structured.py read an entry before there was --read-as."""
+    from cleanrl_utils.spaces.images import VECTOR, has_axes, layout_with_rows_at
+
     if not has_axes(space):
         return VECTOR
     shape = space.shape
@@ -73,6 +72,10 @@ def _layout_before_the_flag(space: Any) -> str:
 
 def _fill_in_layouts(description: dict[str, Any]) -> list[str]:
     """Changes the stored observation space in place, and returns the --read-as that reads the task as it was read."""
+    from cleanrl_utils.spaces.encoded import build_space  # not at the top, so that listing runs loads no torch
+    from cleanrl_utils.spaces.images import VECTOR, likely_layouts
+    from cleanrl_utils.spaces.nesting import name_of
+
     entries, layouts = {}, {}
     if description.get("kind") == "Packed":
         entries = {name_of(path) or "obs": build_space(part) for path, part in description["entries"]}

@@ -68,6 +68,12 @@ def test_the_reward_must_be_one_number(reward):
     assert error.value.__cause__ is None
 
 
+def test_best_pt_is_scored_again_when_a_resume_evaluates_in_another_way():
+    folder = tiny_run(ppo, env_id="odd:Pays")
+    summary = ppo.train(ppo.Args(resume=str(folder), total_timesteps=128, eval_max_steps=2))
+    assert summary["best_eval_return"] == summary["eval_return"] == 2
+
+
 def test_arguments_are_laid_over_each_other(capsys):
     kwargs = {"wage": 2, "extras": {"night": 10, "rain": 100}}
     folder = tiny_run(ppo, env_id="odd:Pays", env_kwargs=kwargs, eval_env_kwargs={"extras": {"rain": 200}})
