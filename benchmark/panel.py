@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from studies.frozen import PACKAGES, STORE, code_in, digest_of, freeze, importing_from
+from studies.frozen import PACKAGES, code_in, digest_of, freeze, importing_from
 from studies.tasks import FIRST_TUNING_SEED, PANEL
 
 from cleanrl_utils.base.errors import UsageError, exit_on_error
+from cleanrl_utils.base.files import cache_folder
 from cleanrl_utils.base.signals import StopSignals
 from cleanrl_utils.config.flags import parse_flags
 from cleanrl_utils.results import aggregates
@@ -44,7 +45,7 @@ class Args:
     num_seeds: int = 3  # seeds for each task, from 101
     steps: int | None = None  # steps of every run, in place of each task's own
     workers: int = 1  # jobs at once, each on one core; 0 only shows what has been run
-    runs_dir: str = f"{STORE}/panel"  # folder of the frozen code and the run folders
+    runs_dir: str = str(cache_folder() / "panel")  # folder of the frozen code and the run folders
 
 
 class Arm(NamedTuple):

@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from studies import STUDIES
-from studies.frozen import PACKAGES, STORE, code_in, commit_of, freeze, importing_from
+from studies.frozen import PACKAGES, code_in, commit_of, freeze, importing_from
 from studies.rows import BENCHMARK, RESULTS, Row, key_of, read_rows, write_rows
 
 from cleanrl_utils.base.errors import UsageError, exit_on_error
+from cleanrl_utils.base.files import cache_folder
 from cleanrl_utils.base.signals import StopSignals
 from cleanrl_utils.config.flags import parse_flags
 from cleanrl_utils.results.local_runs import local_runs
@@ -37,7 +38,7 @@ class Args:
     workers: int = 1  # jobs at once, each on one core; 0 only collects what has been run
     num_seeds: int | None = None  # run only the first few seeds for now
     env_ids: tuple[str, ...] = ()  # run only these environments for now
-    runs_dir: str = f"{STORE}/studies"  # folder of the frozen code and the run folders
+    runs_dir: str = str(cache_folder() / "studies")  # folder of the frozen code and the run folders
     results_dir: str = str(RESULTS)  # folder of the CSV files
 
 

@@ -18,3 +18,4 @@ layer_norm: false
 norm_obs: false
 norm_reward: false
 centre_rewards: false
+mask_actions: false

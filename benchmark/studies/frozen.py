@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-STORE = "~/.cache/cleanrl-ppo"
 PACKAGES = ("cleanrl", "cleanrl_utils")
 CODE_SUFFIXES = (".py", ".yaml", ".html", ".js")
 

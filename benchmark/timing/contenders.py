@@ -120,10 +120,9 @@ def _our_script(script: Any, env_id: str, turns: Turns, flags: dict[str, Any]) -
 
 
 def ours(env_id: str, turns: Turns, **flags: Any) -> None:
-    """Compiled at once, since the turns would be over before a default run gets to that."""
     from cleanrl import ppo_continuous_action
 
-    _our_script(ppo_continuous_action, env_id, turns, {"compile": True} | flags)
+    _our_script(ppo_continuous_action, env_id, turns, {"compile": True} | flags)  # older checkouts start late
 
 
 def ours_equal(env_id: str, turns: Turns) -> None:
