@@ -36,10 +36,15 @@ def test_only_real_steps_are_learned_from_and_time_limits_bootstrap(env_id, kwar
 
 
 def test_the_recurrent_script_leaves_reset_steps_out_of_its_loss(monkeypatch):
-    seen, real = [], ppo_qrnn.only_real_steps
-    monkeypatch.setattr(ppo_qrnn, "only_real_steps", lambda *inputs: seen.append(kept := real(*inputs)) or kept)
+    seen, loss = [], ppo_qrnn.ppo_loss
+
+    def with_nan_at_idle_steps(agent, batch, *rest):
+        seen.append(batch)
+        return loss(agent, batch._replace(returns=batch.returns.masked_fill(~batch.real, torch.nan)), *rest)
+
+    monkeypatch.setattr(ppo_qrnn, "ppo_loss", with_nan_at_idle_steps)
     tiny_run(ppo_qrnn, env_id="own_envs:Clocks", env_kwargs={"masks": False}, norm_obs=False)
-    obs, starts = (torch.cat([getattr(batch, name) for *_, batch in seen]) for name in ("obs", "starts"))
+    obs, starts = (torch.cat([getattr(batch, name)[batch.real] for batch in seen]) for name in ("obs", "starts"))
     assert {tuple(row) for row in obs.tolist()} == {(t, n) for n, length in enumerate([3, 5]) for t in range(length)}
     assert torch.equal(starts, obs[:, 0] == 0)
 
