@@ -70,10 +70,9 @@ def train_with_fixed_draws(name, flags):
         return ranks.own(torch.rand(envs, *shape, generator=torch.Generator().manual_seed(next(calls))))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch, "randn", lambda steps, _envs, size, device: draw(steps, size).transpose(0, 1) - 0.5)
         patch.setattr(torch.nn.init, "orthogonal_", lambda weight, gain: weight.data.normal_(0, gain / 30))  # quicker
         patch.setattr(torch, "randn_like", lambda mean: draw(mean.shape[1]) - 0.5)
-        patch.setattr(ppo_atari, "categorical_sample", lambda logits: (draw() * logits.shape[1]).long())
+        patch.setattr(ppo_atari.Categorical, "sample", lambda _, logits: (draw(1) * logits.shape[1]).long())
         return train(name, **flags)
 
 
@@ -103,7 +102,8 @@ def test_several_processes_make_the_gradients_and_the_logs_of_one_on_the_joint_b
     torch.testing.assert_close({key: state[key] for key in expected}, expected, rtol=1e-4, atol=1e-4)
     tags = set(events_of(alone["run_dir"]).Tags()["scalars"])
     assert set(events_of(only_run()).Tags()["scalars"]) == tags
-    for tag in tags - {"charts/SPS", "charts/simulator_share", "losses/explained_variance"}:
+    of_each = {"charts/SPS", "charts/simulator_share", "losses/explained_variance", "charts/top_advantage_share"}
+    for tag in tags - of_each:
         np.testing.assert_allclose(scalars(only_run(), tag), scalars(alone["run_dir"], tag), 1e-3, 1e-5, err_msg=tag)
 
 
@@ -130,7 +130,7 @@ def test_two_processes_make_one_processs_gradient():
 
 def train_and_keep_observations(name):
     batches, normalizer = [], SCRIPTS[name].ObsNormalizer
-    update, normalizer.update = normalizer.update, lambda self, rows: batches.append(rows) or update(self, rows)
+    learn, normalizer.learn = normalizer.learn, lambda self, rows: batches.append(rows) or learn(self, rows)
     draws = []
     _, state = train(name, lambda _: draws.append(np.random.random()), **LOTTERY, env_kwargs={"offset": 1e6})
     return state, np.concatenate(batches), draws
@@ -141,7 +141,7 @@ def test_the_normaliser_holds_the_moments_of_all_observations_and_each_process_h
     states, rows, draws = zip(*(ending.result for ending in in_ranks(2, train_and_keep_observations, name)))
     np.testing.assert_equal(*states)
     rows, moments = np.concatenate(rows), states[0]["obs_normalizer"]
-    moments = moments if name == "continuous" else next(iter(moments.values()))
+    moments = {key.rpartition(".")[2]: value for key, value in moments.items()}
     assert moments["count"] == len(rows) == 245 and draws[0] != draws[1]
     np.testing.assert_allclose([moments["mean"], moments["var"]], [rows.mean(0), rows.var(0)], rtol=1e-8, atol=1e-20)
 

@@ -40,6 +40,7 @@ from cleanrl_utils.hardware import opengl
 LOSSES = ["value_loss", "policy_loss", "entropy", "old_approx_kl", "approx_kl", "clipfrac", "explained_variance"]
 SIGNS = {
     "losses/grad_norm",
+    "charts/top_advantage_share",
     *(f"charts/{tag}" for tag in ["reward_rms", "reward_std", "rewarded_steps", "simulator_share"]),
 }
 OF_BOXES = {"charts/policy_std", "charts/saturated_actions"}
@@ -59,6 +60,7 @@ def test_the_run_folder(name):
     )
     assert folder.name.startswith(f"{config['env_id'].replace('/', '_')}__{name}__1__")
     assert set(events_of(folder).Tags()["scalars"]) == TAGS | SIGNS | EXTRA_TAGS.get(name, set())
+    assert not (folder / "variants.py").exists()
     assert (folder / f"{name}.py").read_bytes() == Path(script.__file__).read_bytes()
     assert (summary["status"], summary["global_step"]) == ("finished", 96) and summary["versions"]["torch"]
     assert summary["train_return"] == pytest.approx(np.mean([v for _, v in scalars(folder, "charts/episodic_return")]))
@@ -81,7 +83,7 @@ def test_returns_are_raw_and_each_episode_is_logged_once():
     folder = tiny_run(env_id="Counter-v0", env_kwargs={"length": 3}, num_steps=12, total_timesteps=24)
     assert scalars(folder, "charts/episodic_return") == [(step, 3) for step in (5, 6, 11, 12, 17, 18, 23, 24)]
     assert [value for _, value in scalars(folder, "charts/success_rate")] == [1] * 8
-    assert checkpoint_of(folder)["reward_scaler"]["level.count"] == 3
+    assert checkpoint_of(folder)["reward_scaler"]["level.count"] == 1  # one for each rollout
 
 
 @pytest.mark.parametrize("flags", [{}, {"env_id": "GlobalNoise-v0", "max_episode_steps": 7}, {"rpo_alpha": 0.5}])
@@ -156,7 +158,7 @@ def test_a_cleanrl_command_line():
 
 def test_the_rpo_entry_point():
     python("-m", "cleanrl.rpo_continuous_action", *tiny_flags())
-    for name in ("rpo_continuous_action.py", "ppo_continuous_action.py"):
+    for name in ("rpo_continuous_action.py", "ppo_continuous_action.py", "variants.py"):
         assert (only_run() / name).read_bytes() == (ROOT / "cleanrl" / name).read_bytes()
     assert "__rpo_continuous_action__" in only_run().name and same_weights(only_run(), tiny_run(rpo_alpha=0.5))
 

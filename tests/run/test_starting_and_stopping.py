@@ -50,8 +50,9 @@ def test_init_from_takes_the_networks_and_normalisers_and_no_progress(name):
         if "frame_scaler" not in key and "logstd" not in key:
             torch.testing.assert_close(new["agent"][key], old["agent"][key])
     assert new["global_step"] == 32 and new["run_id"] != old["run_id"]
-    for key in {"obs_normalizer", "reward_scaler"} & old.keys():
-        assert new[key]["count"] == 2 * old[key]["count"]
+    if "obs_normalizer" in old:
+        assert new["obs_normalizer"]["count"] == 2 * old["obs_normalizer"]["count"]
+        assert new["reward_scaler"]["level.count"] == old["reward_scaler"]["level.count"]  # the task's may differ
 
 
 @pytest.mark.parametrize("script", [continuous, ppo_qrnn])
