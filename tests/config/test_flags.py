@@ -110,7 +110,7 @@ def test_bad_config_files(name, text, cause):
         ("--learning-rate nan", "--learning-rate"),
         ("--seed -1", "--seed"),
         ("--hidden-sizes 64 0", "--hidden-sizes"),
-        ("--num-envs 1 --num-steps 33 --num-minibatches 32", "--num-minibatches 32"),
+        ("--num-envs 1 --num-steps 31 --num-minibatches 32", "--num-minibatches 32"),
         ("--num-envs 1 --num-steps 1", "--num-steps 1"),
         ("--total-timesteps 100", "less than one batch"),
         ("--num-steps 1e11 --total-timesteps 1e13", "rollout buffer"),
@@ -135,7 +135,7 @@ def test_bad_config_files(name, text, cause):
     ],
 )
 def test_bad_input_is_refused_before_there_is_a_run_folder(line, cause):
-    assert cause in refusal(lambda: continuous.train(parse("--env-id Pendulum-v1 " + line)))
+    assert cause in refusal(lambda: continuous.train(parse(f"--env-id Pendulum-v1 --max-seconds 0.1 {line}")))
     assert not list(Path().iterdir())
 
 
@@ -151,7 +151,7 @@ def test_bad_input_is_refused_before_there_is_a_run_folder(line, cause):
     ],
 )
 def test_the_other_scripts_refuse_too(script, line, cause):
-    assert cause in refusal(lambda: script.train(parse(line, script)))
+    assert cause in refusal(lambda: script.train(parse(f"--max-seconds 0.1 {line}", script)))
     assert not list(Path().iterdir())
 
 
