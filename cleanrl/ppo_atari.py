@@ -33,7 +33,7 @@ from cleanrl_utils.script import PixelArgs, exit_on_error, parse_args, prepared
 from cleanrl_utils.script import AtariEnvs, Factory, choices_of, stickiness
 from cleanrl_utils.script import CompiledStep, choose_device, has_fast_bfloat16, place
 from cleanrl_utils.script import Checkpoint, TrainedPolicy, load_checkpoint, load_part, stored_args, stored_spaces
-from cleanrl_utils.script import Callback, Run, Summary
+from cleanrl_utils.script import Callback, Run, Summary, advantage_metrics, loss_metrics, mean_metrics
 from cleanrl_utils.script import ranks  # for torchrun's processes. With one process, its calls change nothing.
 
 
@@ -320,14 +320,6 @@ def estimate_advantages(agent: Agent, rollout: Rollout, args: Args, recompute: b
     return advantages.flatten(), values.flatten()
 
 
-def advantage_metrics(advantages: Tensor, returns: Tensor) -> dict[str, Tensor]:
-    squares = (advantages - advantages.mean()).square()
-    return {
-        "losses/explained_variance": 1 - squares.mean() / returns.var(correction=0),
-        "charts/top_advantage_share": (squares.max() / squares.sum()).nan_to_num(),
-    }
-
-
 # Loss
 
 
@@ -339,21 +331,6 @@ class Batch(NamedTuple):
     values: Tensor  # [batch]
     advantages: Tensor  # [batch]
     returns: Tensor  # [batch]  the critic's targets
-
-
-@torch.no_grad()
-def loss_metrics(
-    policy_loss: Tensor, value_loss: Tensor, entropy: Tensor, log_ratio: Tensor, clip_coef: Tensor | float
-) -> dict[str, Tensor]:
-    ratio = log_ratio.exp()
-    return {
-        "losses/policy_loss": policy_loss.mean(),
-        "losses/value_loss": value_loss.mean(),
-        "losses/entropy": entropy.mean(),
-        "losses/old_approx_kl": -log_ratio.mean(),
-        "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
-        "losses/clipfrac": ((ratio - 1).abs() > clip_coef).float().mean(),
-    }
 
 
 def ppo_loss(agent: Agent, batch: Batch, clip_coef: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
@@ -397,10 +374,6 @@ def gradient_step(
     metrics["losses/grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
     optimizer.step()
     return metrics
-
-
-def mean_metrics(history: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {tag: torch.stack([row[tag] for row in history]).mean() for tag in history[0]}
 
 
 def update(

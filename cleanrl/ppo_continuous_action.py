@@ -35,7 +35,7 @@ from cleanrl_utils.script import Envs, Factory, flatten, float32_bounds, load_en
 from cleanrl_utils.script import CompiledStep, place, repays_compiling
 from cleanrl_utils.script import ActorInputs, Checkpoint, TrainedPolicy
 from cleanrl_utils.script import load_checkpoint, load_part, stored_args, stored_spaces
-from cleanrl_utils.script import Callback, Run, Summary
+from cleanrl_utils.script import Callback, Run, Summary, advantage_metrics, loss_metrics, mean_metrics
 from cleanrl_utils.script import ranks  # for torchrun's processes. With one process, its calls change nothing.
 
 
@@ -94,15 +94,6 @@ def make_env(args: Args) -> gym.Env:
     return flatten(env, args)
 
 
-def stagger(envs: Envs, args: Args) -> bool:
-    """Cut the first episodes short. In step, one rollout would hold only starts of episodes, and another only ends."""
-    staggers = args.stagger_episodes and envs.can_stagger()
-    if staggers and (limit := envs.max_episode_steps):
-        count = ranks.all_envs(args)
-        envs.cut_first_episodes(ranks.own([limit * index // count for index in range(count)]))
-    return staggers
-
-
 # Scales: one set of defaults has to serve observations, rewards and actions in any unit
 
 
@@ -159,17 +150,46 @@ class RecentMedian(nn.Module):
         return self.numbers[: self.count].median().item() if self.count else 0.0
 
 
+class LimitPrize(nn.Module):
+    """Takes a prize for lasting until the time limit out of the rewards, and charges a termination what it forfeits.
+
+    That is the potential b gamma^(T - t) / (1 - gamma^T), so the best policy stays as it is (Ng et al. 1999). Left
+    in, the prize would be credited to whatever grows with time, since the critic has no clock.
+    """
+
+    def __init__(self, gamma: float, limit: int | None) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.limit = limit  # T
+        self.prize = RecentMedian()  # b, what the last step pays beyond an average one
+        self.ages: Any = 0  # t, for each environment
+
+    def forward(self, rewards: np.ndarray, terminated: np.ndarray, ended: np.ndarray, idle: np.ndarray) -> np.ndarray:
+        if not self.limit:
+            return rewards
+        steps_left = np.empty(rewards.shape)
+        for t in range(len(rewards)):
+            steps_left[t] = self.limit - self.ages - 1
+            self.ages = (self.ages + 1) * ~(ended[t] | idle[t])
+        is_last = ended & (steps_left == 0)
+        if is_last.any():
+            self.prize.add(rewards[is_last].mean() - rewards[~idle].mean())
+        forfeited = self.gamma ** steps_left.clip(0) / (1 - self.gamma**self.limit or 1)
+        return rewards - self.prize() * np.where(terminated, forfeited, is_last)
+
+
 class RewardScaler(nn.Module):
     """r' = (r - c * leak) / scale, with leak = 1 - gamma * (1 - terminated), so that values are near 1 on any task.
 
     The leaks of any future, discounted, add up to 1. So every value falls by the same c, whether episodes end or not,
-    and the best policy stays as it is (Ng et al. 1999). To subtract the mean reward would put a price on living.
+    and the best policy stays as it is. To subtract the mean reward instead would put a price on staying alive.
     """
 
-    def __init__(self, gamma: float, offset: Callable[[np.ndarray], float] | None) -> None:
+    def __init__(self, gamma: float, offset: Callable[[np.ndarray], float] | None, limit: int | None = None) -> None:
         super().__init__()
         self.gamma = gamma
         self.offset = offset  # from a rollout's rewards to what c takes out of each; with None, c is 0
+        self.without_prize = LimitPrize(gamma, limit if offset else None)
         self.level = RecentMedian()  # c, the value of an average state
         self.spread = RecentMedian()  # the deviation of the discounted return within a rollout
         self.scale = 1.0
@@ -179,6 +199,7 @@ class RewardScaler(nn.Module):
 
     def learn(self, rewards: np.ndarray, terminated: np.ndarray, ended: np.ndarray, idle: np.ndarray) -> np.ndarray:
         """Learn from a rollout, and return its scaled rewards. All are [steps, envs]."""
+        rewards = self.without_prize(rewards, terminated, ended, idle)
         leaks = np.where(idle, 0.0, 1 - self.gamma * ~terminated)
         mean_leak = leaks[~idle].mean() or 1 / len(leaks)  # at gamma = 1, nothing leaks until an episode terminates
         self.level.add(self.offset(rewards[~idle]) / mean_leak if self.offset else 0.0)
@@ -459,14 +480,6 @@ def standardised(advantages: Tensor, whole_batch: Tensor) -> Tensor:
     return (advantages - whole_batch.mean()) / (whole_batch.std(correction=0) + 1e-8)
 
 
-def advantage_metrics(advantages: Tensor, returns: Tensor) -> dict[str, Tensor]:
-    squares = (advantages - advantages.mean()).square()
-    return {
-        "losses/explained_variance": 1 - squares.mean() / returns.var(correction=0),
-        "charts/top_advantage_share": (squares.max() / squares.sum()).nan_to_num(),
-    }
-
-
 # Loss
 
 
@@ -478,21 +491,6 @@ class Batch(NamedTuple):
     values: Tensor  # [batch]
     advantages: Tensor  # [batch]
     returns: Tensor  # [batch]  the critic's targets
-
-
-@torch.no_grad()
-def loss_metrics(
-    policy_loss: Tensor, value_loss: Tensor, entropy: Tensor, log_ratio: Tensor, clip_coef: Tensor | float
-) -> dict[str, Tensor]:
-    ratio = log_ratio.exp()
-    return {
-        "losses/policy_loss": policy_loss.mean(),
-        "losses/value_loss": value_loss.mean(),
-        "losses/entropy": entropy.mean(),
-        "losses/old_approx_kl": -log_ratio.mean(),
-        "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
-        "losses/clipfrac": ((ratio - 1).abs() > clip_coef).float().mean(),
-    }
 
 
 def ppo_loss(agent: Agent, batch: Batch, clip_coef: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
@@ -534,10 +532,6 @@ def gradient_step(
     metrics["losses/grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
     optimizer.step()
     return metrics
-
-
-def mean_metrics(history: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {tag: torch.stack([row[tag] for row in history]).mean() for tag in history[0]}
 
 
 def update(
@@ -663,7 +657,7 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
         optimizer = make_optimizer(agent)
         step = CompiledStep(gradient_step) if args.compile else gradient_step
         normalizer = ObsNormalizer(envs.observation_space.shape, args.norm_obs)
-        reward_scaler = RewardScaler(gamma, needless_offset if args.centre_rewards else None)
+        reward_scaler = RewardScaler(gamma, needless_offset if args.centre_rewards else None, envs.max_episode_steps)
         bonus = NoveltyBonus(args)
         entropy_reward = variants.EntropyReward(args)
         brake = Brake(args.kl_limit)
@@ -674,8 +668,10 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
             first_obs = envs.reset(run.env_seeds)
             normalizer.learn(first_obs)
             obs = normalizer(torch.from_numpy(first_obs)).to(device)
+            # In step, one rollout would hold only the starts of episodes, and another only their ends.
+            staggers = args.stagger_episodes and envs.stagger()
             run.name_additions(
-                stagger_episodes=stagger(envs, args),
+                stagger_episodes=staggers,
                 novelty_coef=bonus.coef,
                 centre_rewards=args.norm_reward,
                 final_std=args.anneal_std,

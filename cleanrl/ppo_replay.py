@@ -39,7 +39,7 @@ from cleanrl_utils.script import Envs, Factory, flatten, float32_bounds, load_en
 from cleanrl_utils.script import StoredRows, compiled_together, has_fast_bfloat16, place, repays_compiling
 from cleanrl_utils.script import ActorInputs, Checkpoint, TrainedPolicy
 from cleanrl_utils.script import load_checkpoint, load_part, stored_args, stored_spaces
-from cleanrl_utils.script import Callback, Run, Summary
+from cleanrl_utils.script import Callback, Run, Summary, mean_metrics
 
 MIN_LOGSTD, FIRST_LOGSTD, MAX_LOGSTD = -4.0, -0.15, 0.5  # at first, the squashed actions are close to uniform
 AXES_INTERVAL = 8  # updates between two searches for the principal axes
@@ -119,14 +119,6 @@ def make_env(args: Args) -> gym.Env:
     return flatten(env, args)
 
 
-def stagger(envs: Envs, args: Args) -> bool:
-    """Cut the first episodes short. In step, one rollout would hold only starts of episodes, and another only ends."""
-    staggers = args.stagger_episodes and envs.can_stagger()
-    if staggers and (limit := envs.max_episode_steps):
-        envs.cut_first_episodes([limit * index // args.num_envs for index in range(args.num_envs)])
-    return staggers
-
-
 # Scales: one set of defaults has to serve observations, rewards and actions in any unit
 
 
@@ -183,17 +175,46 @@ class RecentMedian(nn.Module):
         return self.numbers[: self.count].median().item() if self.count else 0.0
 
 
+class LimitPrize(nn.Module):
+    """Takes a prize for lasting until the time limit out of the rewards, and charges a termination what it forfeits.
+
+    That is the potential b gamma^(T - t) / (1 - gamma^T), so the best policy stays as it is (Ng et al. 1999). Left
+    in, the prize would be credited to whatever grows with time, since the critic has no clock.
+    """
+
+    def __init__(self, gamma: float, limit: int | None) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.limit = limit  # T
+        self.prize = RecentMedian()  # b, what the last step pays beyond an average one
+        self.ages: Any = 0  # t, for each environment
+
+    def forward(self, rewards: np.ndarray, terminated: np.ndarray, ended: np.ndarray, idle: np.ndarray) -> np.ndarray:
+        if not self.limit:
+            return rewards
+        steps_left = np.empty(rewards.shape)
+        for t in range(len(rewards)):
+            steps_left[t] = self.limit - self.ages - 1
+            self.ages = (self.ages + 1) * ~(ended[t] | idle[t])
+        is_last = ended & (steps_left == 0)
+        if is_last.any():
+            self.prize.add(rewards[is_last].mean() - rewards[~idle].mean())
+        forfeited = self.gamma ** steps_left.clip(0) / (1 - self.gamma**self.limit or 1)
+        return rewards - self.prize() * np.where(terminated, forfeited, is_last)
+
+
 class RewardScaler(nn.Module):
     """r' = (r - c * leak) / scale, with leak = 1 - gamma * (1 - terminated), so that values are near 1 on any task.
 
     The leaks of any future, discounted, add up to 1. So every value falls by the same c, whether episodes end or not,
-    and the best policy stays as it is (Ng et al. 1999). To subtract the mean reward would put a price on living.
+    and the best policy stays as it is. To subtract the mean reward instead would put a price on staying alive.
     """
 
-    def __init__(self, gamma: float, offset: Callable[[np.ndarray], float] | None) -> None:
+    def __init__(self, gamma: float, offset: Callable[[np.ndarray], float] | None, limit: int | None = None) -> None:
         super().__init__()
         self.gamma = gamma
         self.offset = offset  # from a rollout's rewards to what c takes out of each; with None, c is 0
+        self.without_prize = LimitPrize(gamma, limit if offset else None)
         self.level = RecentMedian()  # c, the value of an average state
         self.spread = RecentMedian()  # the deviation of the discounted return within a rollout
         self.scale = 1.0
@@ -203,6 +224,7 @@ class RewardScaler(nn.Module):
 
     def learn(self, rewards: np.ndarray, terminated: np.ndarray, ended: np.ndarray, idle: np.ndarray) -> np.ndarray:
         """Learn from a rollout, and return its scaled rewards. All are [steps, envs]."""
+        rewards = self.without_prize(rewards, terminated, ended, idle)
         leaks = np.where(idle, 0.0, 1 - self.gamma * ~terminated)
         mean_leak = leaks[~idle].mean() or 1 / len(leaks)  # at gamma = 1, nothing leaks until an episode terminates
         self.level.add(self.offset(rewards[~idle]) / mean_leak if self.offset else 0.0)
@@ -543,10 +565,6 @@ def critic_step(agent: Agent, optimizer: torch.optim.Optimizer, batch: Transitio
     return metrics
 
 
-def mean_metrics(history: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {tag: torch.stack([row[tag] for row in history]).mean() for tag in history[0]}
-
-
 def update_critic(
     agent: Agent, optimizer: torch.optim.Optimizer, buffer: ReplayBuffer, step: Callable, args: Args
 ) -> dict[str, Tensor]:
@@ -770,21 +788,28 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
         noise = variants.ActionNoise(agent.distribution.action_size, args)  # by default, standard normal
         normalizer = ObsNormalizer(envs.observation_space.shape, args.norm_obs)
         reward_scaler = RewardScaler(args.gamma, np.mean if args.centre_rewards else None)
+        centres = args.norm_reward and args.centre_rewards
+        without_prize = LimitPrize(args.gamma, envs.max_episode_steps if centres else None)
         buffer = ReplayBuffer(envs, normalizer, reward_scaler, device, args)
         state = {"agent": agent, "optimizer": optimizer, "critic_optimizer": critic_optimizer, "entropy": entropy}
-        state |= {"obs_normalizer": normalizer, "reward_scaler": reward_scaler, "replay": buffer.rows}
+        state |= {"obs_normalizer": normalizer, "reward_scaler": reward_scaler, "limit_prize": without_prize}
+        state |= {"replay": buffer.rows}  # all of these are saved
 
         with Run(args, __file__, envs, state, make_env, load_policy, callback) as run:
             obs = envs.reset(run.env_seeds)
-            run.name_additions(stagger_episodes=stagger(envs, args), centre_rewards=args.norm_reward)
+            # In step, one rollout would hold only the starts of episodes, and another only their ends.
+            staggers = args.stagger_episodes and envs.stagger()
+            run.name_additions(stagger_episodes=staggers, centre_rewards=args.norm_reward)
             for iteration in run.iterations:
                 remaining = 1 - iteration / args.num_iterations
                 anneal(optimizer, args.learning_rate, remaining, args)
                 anneal(critic_optimizer, args.critic_learning_rate, remaining, args)
                 rollout, obs = collect_rollout(agent, envs, obs, normalizer, noise.draw().to(device))
+                endings = rollout.terminated, rollout.ended, rollout.idle
+                rollout = rollout._replace(rewards=without_prize(rollout.rewards, *endings))
                 buffer.add(rollout)
                 if args.norm_reward:
-                    reward_scaler.learn(rollout.rewards, rollout.terminated, rollout.ended, rollout.idle)
+                    reward_scaler.learn(rollout.rewards, *endings)
                 charts: dict[str, Any] = {"charts/buffer_rows": len(buffer.rows)} | noise.learn(rollout, remaining)
                 if (iteration + 1) * args.batch_size >= learning_starts:
                     is_first = not optimizer.state

@@ -30,6 +30,7 @@ from cleanrl_utils.hardware.devices import choose_device, has_fast_bfloat16, pla
 from cleanrl_utils.hardware.torch_settings import configure_torch, torch_as_found
 from cleanrl_utils.policy.acting import ActorInputs, TrainedPolicy
 from cleanrl_utils.policy.structured import StructuredPolicy
+from cleanrl_utils.run.charts import advantage_metrics, loss_metrics, mean_metrics
 from cleanrl_utils.run.joining import joined
 from cleanrl_utils.run.lifecycle import Run, Summary
 from cleanrl_utils.run.stopping import Callback

@@ -144,6 +144,14 @@ class Envs(ABC):
             self._cuts.setdefault(length, []).append(index)
             self._is_counted[index] = length == 0
 
+    def stagger(self) -> bool:
+        """After a reset: cut the first episode of environment i of n at i / n of the time limit, if that can be."""
+        if not (self.can_stagger() and (limit := self.max_episode_steps)):
+            return False
+        count = ranks.share.num_envs if ranks.share else self.num_envs
+        self.cut_first_episodes(ranks.own([limit * index // count for index in range(count)]))
+        return True
+
     def step(self, actions: np.ndarray) -> Step:
         if not _all_finite(actions):
             raise RunError("the policy's action is NaN or infinite. Lower --learning-rate, or keep --norm-obs on.")

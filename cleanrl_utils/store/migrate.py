@@ -110,7 +110,7 @@ RENAMED = {
     r"^(parts\.\d+)\.scaler\.": r"\1.to_env.",
 }
 DERIVED = ("missing", "places", "start", "first")  # buffers that now follow from the action space
-MAY_BE_ABSENT = ("brake", "novelty")  # these start afresh
+MAY_BE_ABSENT = ("brake", "novelty", "limit_prize")  # these start afresh
 
 
 def stored_part(checkpoint: Mapping[str, Any], name: str, part: Any) -> Any:
@@ -196,4 +196,4 @@ def _reward_scaler(stored: Mapping[str, Any], config: Mapping[str, Any], own: Ma
     length = len(own["spread.numbers"])
     medians = {"level.numbers": level, "spread.numbers": scale}
     medians = {key: own[key].new_full((length,), value) for key, value in medians.items()}
-    return medians | {"level.count": length, "spread.count": length if scale else 0}
+    return dict(own) | medians | {"level.count": length, "spread.count": length if scale else 0}

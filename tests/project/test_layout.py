@@ -7,7 +7,7 @@ from helpers import ALL_SCRIPTS, ROOT, python
 
 # Definitions that each script writes in its own way. Any other name that two scripts share must have one body.
 OWN = {"Args", "make_env", "Agent", "Rollout", "collect_rollout", "estimate_advantages", "Batch", "ppo_loss"}
-OWN |= {"gradient_step", "update", "Policy", "load_policy", "train", "anneal", "settle_args", "stagger"}
+OWN |= {"gradient_step", "update", "Policy", "load_policy", "train", "anneal", "settle_args"}
 # A module imports from its own folder and from the rows below it.
 LAYERS = [
     "benchmark compare evaluate render export tuner diagnose runs __init__",

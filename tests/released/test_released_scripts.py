@@ -97,7 +97,7 @@ def test_losses_and_gradients_are_the_released_scripts(run, with_variants):
 @pytest.mark.parametrize("run", ["ppo", "ppo_continuous_action", "ppo_replay"])
 def test_a_stored_critic_goes_on_in_the_unit_that_it_learned_in(run):
     checkpoint, old, new = released(run)
-    gamma, rewards, never = checkpoint["config"]["gamma"], np.array([[-1.0], [-2.0]]), np.zeros((2, 1), bool)
+    gamma, rewards, never = checkpoint["config"]["gamma"], np.array([[1.0], [1.5]]), np.zeros((2, 1), bool)
     scaler = load_part(new.RewardScaler(gamma, np.mean), checkpoint, "reward_scaler")
     ours = scaler.learn(rewards, never, never, never)
     if run == "ppo_replay":

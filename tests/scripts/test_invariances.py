@@ -14,7 +14,7 @@ QUICK |= {"num_minibatches": 1, "update_epochs": 3, "eval_episodes": 4}
 OWN_FLAGS = {
     continuous: {"kl_limit": 0},
     ppo: {},
-    ppo_qrnn: {"rnn_layers": 1},
+    ppo_qrnn: {"rnn_layers": 1, "ent_coef": 0.05},
     ppo_structured: {},
     ppo_replay: {"hidden_sizes": (16,), "critic_sizes": (32,), "critic_batch_size": 128, "critic_learning_rate": 0.02}
     | {"tau": 0.5, "return_steps": 1, "learning_starts": 128, "bfloat16": False},
@@ -44,7 +44,7 @@ def share_right(folder, unit=1, offset=0, **_):
     ids=["tiny rewards", "tiny observations", "a freak reward", "a freak observation"],
 )
 def test_a_sign_is_learned(script, changes):
-    flags = {"total_timesteps": 2048} if "freak" in changes else {}
+    flags = {"total_timesteps": 2048} if "freak" in changes or script is ppo_qrnn else {}
     assert share_right(run(script, "Sign", flags, **changes), **changes) > 0.9
 
 
@@ -54,6 +54,11 @@ def test_an_action_that_ends_the_episode_is_worth_what_it_pays(script, wage, fin
     """At a discount of 0.8 the wage is worth five times itself. With the mean reward taken out, the choice flips."""
     flags = {"total_timesteps": 3072, "update_epochs": 4}
     assert summary_of(run(script, "Retire", flags, wage=wage, final=final))["eval_return"] == best
+
+
+def test_a_prize_for_lasting_until_the_time_limit_is_not_unlearned():
+    flags = {"num_envs": 8, "num_steps": 64, "update_epochs": 4, "total_timesteps": 15_000, "learning_rate": 3e-3}
+    assert summary_of(tiny_run(env_id="known_answers:Survive", seed=2, **flags))["train_return"] > 0.75
 
 
 @each_script

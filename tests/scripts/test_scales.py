@@ -50,6 +50,28 @@ def test_scaling_moves_every_value_of_a_small_task_alike(seed, gamma):
     assert abs(learned.mean()) < 1e-9
 
 
+@pytest.mark.parametrize("limit", [1, 4])
+def test_moving_the_prize_of_the_time_limit_costs_every_policy_the_same(limit):
+    """The policies: quit at each step in turn, over three episodes of which each goes on from the one before."""
+    without_prize, steps = continuous.LimitPrize(0.9, limit), np.arange(3 * limit)[:, None]
+    changes = []
+    for last in steps[:, 0]:
+        without_prize.ages = 0
+        without_prize.prize.numbers.fill_(7), without_prize.prize.count.fill_(50)
+        terminated, rewards = steps == last, np.zeros(steps.shape)
+        moved = without_prize(rewards, terminated, terminated | (steps % limit == limit - 1), rewards > 0)
+        changes.append((moved * 0.9**steps)[: last + 1].sum())
+    assert changes == pytest.approx([-7 * 0.9 ** (limit - 1) / (1 - 0.9**limit)] * len(steps))
+
+
+def test_the_prize_of_the_time_limit_is_measured_across_rollouts_and_not_at_a_staggered_cut():
+    without_prize, (never, ended) = continuous.LimitPrize(0.9, 5), np.zeros((2, 6, 2), bool)
+    ended[4, 0] = ended[1, 1] = True
+    rewards = 6.0 * ended
+    moved = [without_prize(rewards[part], never[part], ended[part], never[part]) for part in (slice(3), slice(3, 6))]
+    assert np.concatenate(moved)[ended].tolist() == [6, 1]  # the second rollout's mean is 1
+
+
 @pytest.mark.parametrize("one_step", [False, True])
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("seed", range(3))
