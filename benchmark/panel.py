@@ -182,7 +182,8 @@ def main(args: Args) -> bool:
         with StopSignals() as signals:
             signals.held = True
             run_locally(to_run, Settings(threads=1), args.workers, signals)
-        report(to_run)
+        if not all(map(is_done, to_run)):
+            report(to_run)
     outcomes = {arm.label: outcome_of(arm, args) for arm in arms}
     print_table(task_table(outcomes, args))
     if any(np.isnan(outcome.returns).any() for outcome in outcomes.values()):

@@ -160,7 +160,7 @@ def main(args: Args) -> bool:
         for name in args.names:
             collect(name, args, version)
     print(f"Run folders: {version.runs}")
-    return not jobs or report(jobs)
+    return all(map(is_done, jobs)) or report(jobs)
 
 
 if __name__ == "__main__":
