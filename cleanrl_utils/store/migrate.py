@@ -192,7 +192,8 @@ def _reward_scaler(stored: Mapping[str, Any], config: Mapping[str, Any], own: Ma
     else:
         offset += min(max(0.0, -offset), 3 * math.sqrt(rewards["var"]) or math.inf)
         scale = math.sqrt(stored["var"])
-    level = offset / (1 - config["gamma"]) if config["gamma"] < 1 else 0.0
+    leak = 1 - config["gamma"] + config["gamma"] / stored["lengths"][0] if is_centred else 0.0
+    level = offset / leak if leak else 0.0
     length = len(own["spread.numbers"])
     medians = {"level.numbers": level, "spread.numbers": scale}
     medians = {key: own[key].new_full((length,), value) for key, value in medians.items()}

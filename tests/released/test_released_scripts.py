@@ -94,16 +94,17 @@ def test_losses_and_gradients_are_the_released_scripts(run, with_variants):
     torch.testing.assert_close(ours, {name: expected[name] for name in ours}, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("run", ["ppo", "ppo_continuous_action", "ppo_replay"])
+@pytest.mark.parametrize("run", ["ppo-parts", "ppo_continuous_action", "ppo_replay"])
 def test_a_stored_critic_goes_on_in_the_unit_that_it_learned_in(run):
     checkpoint, old, new = released(run)
-    gamma, rewards, never = checkpoint["config"]["gamma"], np.array([[1.0], [1.5]]), np.zeros((2, 1), bool)
+    gamma, never, ends = checkpoint["config"]["gamma"], np.zeros((2, 1), bool), np.full((2, 1), run == "ppo-parts")
+    rewards = np.array([[0.0], [1.0]] if ends.any() else [[-3.0], [-9.0]])
     scaler = load_part(new.RewardScaler(gamma, np.mean), checkpoint, "reward_scaler")
-    ours = scaler.learn(rewards, never, never, never)
+    ours = scaler.learn(rewards, ends, ends, never)
     if run == "ppo_replay":
         theirs = load_part(old.ReturnScaler(1, gamma, True, True), checkpoint, "reward_scaler")
         theirs.update(old.Rollout(None, None, rewards, None, never, never, never))
         expected = theirs(rewards)
     else:
-        expected = load_part(old.RewardScaler(1, gamma, True), checkpoint, "reward_scaler")(rewards, never)
+        expected = load_part(old.RewardScaler(1, gamma, True), checkpoint, "reward_scaler")(rewards, ends)
     np.testing.assert_allclose(ours, expected, rtol=0.15)  # the released scaler has learned from these two as well

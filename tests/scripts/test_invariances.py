@@ -14,7 +14,7 @@ QUICK |= {"num_minibatches": 1, "update_epochs": 3, "eval_episodes": 4}
 OWN_FLAGS = {
     continuous: {"kl_limit": 0},
     ppo: {},
-    ppo_qrnn: {"rnn_layers": 1, "ent_coef": 0.05},
+    ppo_qrnn: {"rnn_layers": 1},
     ppo_structured: {},
     ppo_replay: {"hidden_sizes": (16,), "critic_sizes": (32,), "critic_batch_size": 128, "critic_learning_rate": 0.02}
     | {"tau": 0.5, "return_steps": 1, "learning_starts": 128, "bfloat16": False},
@@ -52,7 +52,7 @@ def test_a_sign_is_learned(script, changes):
 @pytest.mark.parametrize(("wage", "final", "best"), [(2, 5, 2), (-2, -5, -5)], ids=["work on", "end the losses"])
 def test_an_action_that_ends_the_episode_is_worth_what_it_pays(script, wage, final, best):
     """At a discount of 0.8 the wage is worth five times itself. With the mean reward taken out, the choice flips."""
-    flags = {"total_timesteps": 3072, "update_epochs": 4}
+    flags = {"total_timesteps": 3072, "update_epochs": 4} | ({"ent_coef": 0.5} if script is ppo_qrnn else {})
     assert summary_of(run(script, "Retire", flags, wage=wage, final=final))["eval_return"] == best
 
 
