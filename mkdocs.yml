@@ -46,6 +46,7 @@ nav:
       - variants.md
       - flags.md
       - runs.md
+      - api.md
       - reliability.md
       - limits.md
       - contributing.md

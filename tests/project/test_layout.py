@@ -1,9 +1,12 @@
 """The scripts repeat each other on purpose. These tests keep the copies equal and the imports pointing one way."""
 
 import ast
+import re
 from collections import defaultdict
 
 from helpers import ALL_SCRIPTS, ROOT, python
+
+from cleanrl_utils import script
 
 # Definitions that each script writes in its own way. Any other name that two scripts share must have one body.
 OWN = {"Args", "make_env", "Agent", "Rollout", "collect_rollout", "estimate_advantages", "Batch", "ppo_loss"}
@@ -40,6 +43,15 @@ def test_a_script_defines_each_name_above_its_first_use():
         for node in ast.walk(tree):
             name = node.id if isinstance(node, ast.Name) else node.value if isinstance(node, ast.Constant) else None
             assert name not in lines or lines[name] <= node.lineno, f"{path.name}:{node.lineno} looks ahead to {name}"
+
+
+def test_the_manual_lists_every_name_that_a_script_imports():
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text().partition("## For a copy")[2]))
+    assert all(hasattr(script, name) for name in listed)
+    for path in (ROOT / "cleanrl").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("cleanrl_utils"):
+                assert node.module == script.__name__ and {alias.name for alias in node.names} <= listed, path.name
 
 
 def imports_of(path):

@@ -88,3 +88,17 @@ class Survive(gym.Env):
         self.place, self.time = self.place + 0.03 * action, self.time + 1
         fell = bool(abs(self.place[0]) > 1)
         return self.place, float(self.time == 100 and not fell), fell, self.time == 100, {}
+
+
+class Toll(gym.Env):
+    """A step pays the action, and costs its square. At a mean cost of 0.25, the best action is just under 0.5."""
+
+    observation_space = action_space = Box(-1, 1, (1,))
+    max_episode_steps = 10
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), float(action[0]), False, False, {"cost": float(action[0]) ** 2}

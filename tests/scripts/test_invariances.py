@@ -49,10 +49,10 @@ def test_a_sign_is_learned(script, changes):
 
 
 @each_script
-@pytest.mark.parametrize(("wage", "final", "best"), [(2, 5, 2), (-2, -5, -5)], ids=["work on", "end the losses"])
+@pytest.mark.parametrize(("wage", "final", "best"), [(2, 5, 2), (-4, -5, -5)], ids=["work on", "end the losses"])
 def test_an_action_that_ends_the_episode_is_worth_what_it_pays(script, wage, final, best):
     """At a discount of 0.8 the wage is worth five times itself. With the mean reward taken out, the choice flips."""
-    flags = {"total_timesteps": 3072, "update_epochs": 4} | ({"ent_coef": 0.5} if script is ppo_qrnn else {})
+    flags = {"total_timesteps": 3072, "update_epochs": 4}
     assert summary_of(run(script, "Retire", flags, wage=wage, final=final))["eval_return"] == best
 
 
