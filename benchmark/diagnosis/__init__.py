@@ -24,7 +24,7 @@ BROKEN = [
     Case("no_episode_ended", MAIN, f"{FAULTY}:Endless-v0", 40_000, "--eval-episodes 0"),
     Case("unscaled_rewards", MAIN, "Pendulum-v1", 20_000, "--no-norm-reward"),
     Case("few_samples_dominate", DISCRETE, f"{FAULTY}:Gamble-v0", 30_000),
-    Case("saturated_actions", MAIN, "Pendulum-v1", 30_000, "--init-logstd 3 --no-anneal-std"),
+    Case("saturated_actions", MAIN, "Pendulum-v1", 30_000, "--init-logstd 6 --no-anneal-std"),
     Case("only_stays_alive", DISCRETE, f"{FAULTY}:Tempted-v0", 60_000),
     Case("critic_explains_nothing", MAIN, "Pendulum-v1", 40_000, "--vf-coef 0"),
     Case("critic_explains_nothing", DISCRETE, f"{FAULTY}:Blind-v0", 30_000),
