@@ -25,6 +25,7 @@ Task = Annotated[T, TASK]
 Control = Annotated[T, RUN, FREE]
 Saving = Annotated[T, rules.SAVING, FREE]
 Watching = Annotated[T, rules.WATCHING, FREE]
+FrameCount = Annotated[int, rules.Range("from 1 to 10,000", lambda value: 1 <= value <= 10_000)]
 
 
 def laid_over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,7 +74,7 @@ class ScriptArgs(_RemembersWhatWasPassed):
     eval_env_kwargs: Task[dict[str, Any]] = field(default_factory=dict)  # laid over those, in evaluations and videos
     max_episode_steps: Task[PositiveInt | None] = None  # time limit, in place of the environment's own
     wrappers: Task[dict[str, dict]] = field(default_factory=dict)  # dotted names, or JSON {"dotted.Name": {kwargs}}
-    frame_stack: Annotated[PositiveInt | None, TASK, INHERITED] = None  # observations seen at once; 1, or 4 on Atari
+    frame_stack: Annotated[FrameCount | None, TASK, INHERITED] = None  # observations seen at once; 1, or 4 on Atari
     critic_only_keys: Annotated[tuple[str, ...], TASK, INHERITED] = ()  # entries of a Dict that the actor never sees
     read_as: Annotated[tuple[str, ...], TASK, INHERITED] = ()  # an image's axes: hwc, chw or vector, or ENTRY=hwc
     success_at: Task[Literal["last", "any"]] = "last"  # the steps at which info's is_success or success counts

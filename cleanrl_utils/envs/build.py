@@ -21,7 +21,7 @@ from cleanrl_utils.envs.adapter import Adapter, unadapted
 from cleanrl_utils.envs.forking import process_count
 from cleanrl_utils.envs.gym_envs import GymEnvs
 from cleanrl_utils.envs.making import make_gym_env
-from cleanrl_utils.envs.mask_reader import MaskReader, has_mask, seeks_mask
+from cleanrl_utils.envs.mask_reader import MaskReader, find_mask, seeks_mask
 from cleanrl_utils.envs.registry import is_atari
 from cleanrl_utils.envs.simulator import OneOfVector
 from cleanrl_utils.envs.vector import Envs, SingleEnv
@@ -122,7 +122,7 @@ def _inspect(env: gym.Env, args: ScriptArgs) -> None:
     if not _backend(args):
         with own_random_streams(args.seed):
             _, info = inspection.first_reset(unadapted(env), args.env_id)
-        if has_mask(unadapted(env), info) and not getattr(space, "mask_size", 0):
+        if any(find_mask(unadapted(env), info)) and not getattr(space, "mask_size", 0):
             warn(
                 "This task has an action mask, and this run does not apply it. By default ppo.py, ppo_qrnn.py and "
                 f"{inspection.STRUCTURED} do, to discrete actions."

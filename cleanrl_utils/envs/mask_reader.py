@@ -30,8 +30,8 @@ def masks_method(env: Any) -> Callable[[], Any] | None:
     return None
 
 
-def _mask_path(space: gym.Space) -> Path | None:
-    paths = (path[: path.index(key) + 1] for path, _ in leaves(space) for key in MASK_KEYS if key in path)
+def _mask_path(space: gym.Space, key: str) -> Path | None:
+    paths = (path[: path.index(key) + 1] for path, _ in leaves(space) if key in path)
     return next(paths, None)
 
 
@@ -42,8 +42,14 @@ def _mask_key(info: Mapping[str, Any]) -> str | None:
     return None
 
 
-def has_mask(env: gym.Env, info: Mapping[str, Any]) -> bool:
-    return bool(_mask_path(env.observation_space) or masks_method(env) or _mask_key(info))
+def find_mask(env: gym.Env, info: Mapping[str, Any]) -> tuple[Path | None, Callable[[], Any] | None, str | None]:
+    """Its path in the observation, its method and its key in `info`. The first that is not None counts.
+
+    An entry `action_masks` is an ordinary one if the mask is anywhere else too, as stored runs have it.
+    """
+    method, key, space = masks_method(env), _mask_key(info), env.observation_space
+    path = _mask_path(space, "action_mask") or (None if method or key else _mask_path(space, "action_masks"))
+    return path, method, key
 
 
 def seeks_mask(args: ScriptArgs, env: gym.Env) -> bool:
@@ -69,9 +75,9 @@ class MaskReader:
             # Only a reset shows whether `info` has one. It also shows a mask of the wrong form before a run begins.
             with own_random_streams(args.seed), raised_by_users_code(f"resetting {args.env_id}"):
                 obs, info = first_reset(env, args.env_id)
-                if has_mask(env, info):
-                    self.size, self.path = self.layout.size, _mask_path(env.observation_space)
-                    self.method, self._key = masks_method(env), _mask_key(info)
+                self.path, self.method, self._key = places = find_mask(env, info)
+                if any(places):
+                    self.size = self.layout.size
                     self.read(obs, info, True, self.method)
 
     def holds(self, path: Path) -> bool:

@@ -93,7 +93,10 @@ def complete_checkpoint(checkpoint: dict[str, Any], path: Path) -> dict[str, Any
     defaults = {"script_is_builtin": True, "run_name": path.resolve().parent.name, "recent_successes": []}
     defaults |= {"script_sha256": None, "code_sha256": checkpoint.get("script_sha256"), "env_sha256": None}
     if "read_as" not in checkpoint["config"]:
-        checkpoint["config"]["read_as"] = _fill_in_layouts(checkpoint["spaces"].get("observation", {}))
+        observation = checkpoint["spaces"].get("observation", {})
+        checkpoint["config"]["read_as"] = _fill_in_layouts(observation)
+        if observation.get("kind") == "Packed" and not observation["mask"][0]:  # it looked in fewer places for one
+            checkpoint["config"]["mask_actions"] = False
     return (defaults | checkpoint) | {
         "config": {"critic_only_keys": [], "wrappers": {}} | checkpoint["config"],
         "metrics": {"episodes": len(checkpoint.get("recent_returns", []))} | checkpoint["metrics"],

@@ -1,5 +1,6 @@
 """How a task's spaces are read: images and tables, whole numbers, and sizes that cannot work."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -7,10 +8,11 @@ import odd
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
-from helpers import checkpoint_of, continuous, ppo, ppo_qrnn, refusal, summary_of, tiny_args, tiny_run
+from helpers import DATA, continuous, ppo, ppo_qrnn, refusal, summary_of, tiny_args, tiny_run
 
-from cleanrl import ppo_structured
+from cleanrl import ppo_replay, ppo_structured
 from cleanrl_utils import evaluate
+from cleanrl_utils.base.files import import_file
 from cleanrl_utils.config import checks
 from cleanrl_utils.spaces.images import given_layouts, likely_layouts
 
@@ -63,13 +65,14 @@ def test_an_ambiguous_shape_is_refused_until_its_layout_is_given(script, shape, 
     assert policy.act(np.zeros(shape, np.uint8)) in (0, 1)
 
 
-def test_a_run_from_before_the_flag_is_read_as_it_was():
-    folder = run(ppo_structured, env_kwargs={"shape": [6, 7, 20]}, read_as=("chw",))
-    checkpoint = checkpoint_of(folder)
-    del checkpoint["config"]["read_as"], checkpoint["spaces"]["observation"]["layouts"]
-    torch.save(checkpoint, folder / "checkpoint.pt")
-    assert evaluate.evaluate(evaluate.Args(run_dir=str(folder), env_id="odd:Shaped", episodes=1)).mean == 4
-    assert ppo_structured.train(ppo_structured.Args(resume=str(folder), total_timesteps=64))["global_step"] == 64
+@pytest.mark.parametrize("name", ["unread-mask", "mask-entry"])
+def test_a_released_scripts_copy_reads_a_task_as_its_run_did(name):
+    shutil.unpack_archive(DATA / f"97e4669/runs/ppo_structured-{name}.zip", "old")
+    copy = import_file(Path(shutil.copy("old/ppo_structured.py", ".")))
+    request = evaluate.Args(run_dir="old", script=copy.__file__, env_id="odd:ReadAnew", episodes=2)
+    assert evaluate.evaluate(request).mean == pytest.approx(summary_of(Path("old"))["eval_return"])
+    assert copy.train(copy.Args(resume="old", total_timesteps=96))["global_step"] == 96
+    assert evaluate.evaluate(request).mean == pytest.approx(summary_of(Path("old"))["eval_return"])
 
 
 @pytest.mark.parametrize(("script", "nested"), [(ppo, False), (ppo_qrnn, False), (ppo_structured, True)])
@@ -93,8 +96,7 @@ def test_whole_numbers_that_cannot_be_choices_are_refused():
     [
         (ppo, {"env_kwargs": {"choices": 10**9}}, "1,000,000,000 outputs"),
         (ppo_structured, {"env_kwargs": {"choices": 10**9}}, "1,000,000,000 outputs"),
-        (ppo, {"frame_stack": 10**6}, "--frame-stack"),
-        (ppo_structured, {"frame_stack": 10**6, "env_kwargs": {"shape": [8, 8, 3]}}, "--frame-stack"),
+        (ppo_structured, {"frame_stack": 10**4, "env_kwargs": {"shape": [64, 64, 3]}}, "Lower --frame-stack"),
         (ppo, {"hidden_sizes": (10**5, 10**5)}, "--hidden-sizes"),
         (ppo_structured, {"env_kwargs": {"shape": [2160, 3840, 3]}, "num_envs": 8}, "The rollout buffer, 128 steps"),
     ],
@@ -108,3 +110,17 @@ def test_a_size_that_cannot_fit_is_refused_by_its_cause(script, flags, words, mo
 def test_an_observation_too_wide_to_flatten_is_refused():
     wide = type("Wide", (odd.Toy,), {"observation_space": Discrete(10**10), "look": lambda self: 0})
     assert "10,000,000,000 numbers" in refusal(ppo.train, tiny_args(ppo), env=wide)
+
+
+@pytest.mark.parametrize(
+    ("script", "env_id", "flag", "size"),
+    [
+        (ppo_structured, "CameraReach-v0", "--image-channels", "100000"),
+        (ppo_replay, "Pendulum-v1", "--frame-stack", "1e6"),
+        (ppo_replay, "Pendulum-v1", "--replayed-states", "1e12"),
+    ],
+)
+def test_a_size_that_no_machine_holds_exits_with_2_and_names_its_flag(script, env_id, flag, size, capsys):
+    with pytest.raises(SystemExit, match="2"), script.exit_on_error():
+        script.train(script.parse_args(script.Args, ["--env-id", env_id, flag, size]))
+    assert flag in capsys.readouterr().err and not Path("runs").exists()
