@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cleanrl_utils.base.errors import RunError
+from cleanrl_utils.base.errors import RunError, UsageError
 
 SUCCESS_KEYS = ("is_success", "success")
 
@@ -64,7 +64,7 @@ def stack_info(rows: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
 def one_reward(reward: Any) -> float:
     numbers = np.asarray(reward.tolist() if hasattr(reward, "tolist") else reward)
     if numbers.size != 1 or numbers.dtype.kind not in "biuf":
-        raise RunError(
+        raise UsageError(
             f"the reward must be one number, and the environment gave {reward!r:.200}. "
             "Add several up in a wrapper, and put each in info for --log-info."
         )

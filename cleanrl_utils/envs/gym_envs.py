@@ -53,9 +53,10 @@ def _wait(semaphore: Any, is_alive: Callable[[], bool]) -> bool:
     return True
 
 
-def _what_it_raised(error: BaseException) -> str:
+def _what_it_raised(error: BaseException) -> RunError:
     is_old = "expected 5, got 4" in str(error)
-    return f"the environment raised {first_line(error)}" + f". Its step returns four values. {OLD_API}" * is_old
+    hint = f". Its step returns four values. {OLD_API}" * is_old
+    return RunError(f"the environment raised {first_line(error)}{hint}")
 
 
 def _become_a_worker() -> None:
@@ -138,7 +139,7 @@ class GymEnvs(Envs):
                 env.close()
         except (Exception, SystemExit) as error:
             ours = isinstance(error, UsageError | RunError) and error.__cause__ is None
-            pipe.send((str(error), None) if ours else (_what_it_raised(error), traceback.format_exc()[-8000:]))
+            pipe.send((error, None) if ours else (_what_it_raised(error), traceback.format_exc()[-8000:]))
             self._has_failed[0] = True
             done.release()
 
@@ -190,10 +191,10 @@ class GymEnvs(Envs):
             go.release()
         try:
             values = self._carry_out(order)
-        except RunError:
+        except (RunError, UsageError):
             raise
         except (Exception, SystemExit) as error:
-            raise RunError(_what_it_raised(error)) from error
+            raise _what_it_raised(error) from error
         for process, _, done, pipe in self._workers:
             if not _wait(done, process.is_alive):
                 raise RunError(
@@ -203,8 +204,8 @@ class GymEnvs(Envs):
             if (order == STEP and self.info_keys) or (self._has_failed[0] and pipe.poll()):
                 message = pipe.recv()
                 if isinstance(message, tuple):
-                    summary, trace = message
-                    raise RunError(summary) from (RuntimeError(f"in a worker:\n{trace}") if trace else None)
+                    failure, trace = message
+                    raise failure from (RuntimeError(f"in a worker:\n{trace}") if trace else None)
                 values += message
         self._take_masks()
         return values

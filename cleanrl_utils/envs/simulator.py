@@ -9,7 +9,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from cleanrl_utils.base.errors import RunError, UsageError, raised_by_users_code
+from cleanrl_utils.base.errors import UsageError, raised_by_users_code
 from cleanrl_utils.base.info import SUCCESS_KEYS
 from cleanrl_utils.base.layers import layers, time_limit
 from cleanrl_utils.config.run_args import ScriptArgs
@@ -122,7 +122,7 @@ class Simulator:
             obs, *columns, info = self.env.step(self._as_its_own(actions))
         reward, terminated, truncated = map(to_numpy, columns)
         if reward.size != (count := self.env.num_envs):
-            raise RunError(f"the reward must be one number for each environment, and its shape is {reward.shape}.")
+            raise UsageError(f"the reward must be one number for each environment, and its shape is {reward.shape}.")
         terminated, truncated = terminated.reshape(count).astype(bool), truncated.reshape(count).astype(bool)
         self._all_ended = self._resets_late and bool((terminated | truncated).all())
         info = _as_a_dict(info) if isinstance(info, list) else info

@@ -10,8 +10,10 @@ from typing import Any
 import gymnasium as gym
 
 from cleanrl_utils.base.errors import RunError, UsageError, first_line, raised_by_users_code, warn
+from cleanrl_utils.base.info import one_reward
 from cleanrl_utils.base.seeding import own_random_streams
 from cleanrl_utils.config.run_args import PixelArgs, ScriptArgs
+from cleanrl_utils.envs.adapter import unadapted
 from cleanrl_utils.envs.vector import Envs
 from cleanrl_utils.policy import video
 from cleanrl_utils.policy.evaluation import Evaluation, evaluate_policy, held_out, open_env
@@ -31,19 +33,29 @@ class Watchers:
         self.picture_interval = args.picture_interval if isinstance(args, PixelArgs) else 0
 
     def prepare(self, stack: ExitStack, envs: Envs) -> None:
-        """Open what differs from the training task now, so that a mistake in it does not come after the training."""
+        """Open the environments that will be watched, so that a mistake in one comes before there is a run."""
         self._envs = envs
         with own_random_streams(self._args.seed):
             if self._is_held_out:
                 try:
-                    with closing(self._open(self._args)) as env, raised_by_users_code("the environment"):
-                        env.reset(seed=0)
+                    self._try_a_copy()
                 except UsageError as error:
                     raise UsageError(f"with --eval-env-kwargs, {error}") from None
+            elif self._args.eval_episodes and (":" in self._args.env_id or self._args.wrappers):  # a user's own code
+                with suppress(RunError):  # there may be no second copy, and training reports any other fault in full
+                    self._try_a_copy()
             if self._args.capture_video:
                 fix = "It must observe the same when it is drawn, or else leave --capture-video out."
                 camera = video.open_camera(functools.partial(self._open, fix=fix), self._args)
                 self._camera = stack.enter_context(closing(camera))
+
+    def _try_a_copy(self) -> None:
+        """A reset and a random step, as Gymnasium's checker takes them. Under a mask, that step might be illegal."""
+        with closing(self._open(self._args)) as adapted, raised_by_users_code("the environment"):
+            env = unadapted(adapted)
+            env.reset(seed=0)
+            if not getattr(adapted.observation_space, "mask_size", 0):
+                one_reward(env.step(env.action_space.sample())[1])
 
     def _open(self, args: ScriptArgs, fix: str = "Evaluation needs the same spaces.") -> gym.Env:
         return open_env(self._make_env, args, (self._envs.observation_space, self._envs.action_space), fix)
@@ -106,9 +118,9 @@ class Watchers:
 
 def keep_if_best(snapshot: Checkpoint, folder: Path) -> None:
     """The best so far is read from the file, which after a kill may be newer than the checkpoint that was resumed."""
-    metrics = snapshot["metrics"]
-    with suppress(UsageError):
-        metrics["best_eval_return"] = checkpoints.load_checkpoint(folder / "best.pt")["metrics"]["eval_return"]
-    if metrics["eval_return"] >= metrics.get("best_eval_return", -math.inf):
-        metrics["best_eval_return"] = metrics["eval_return"]
+    score, best = snapshot["metrics"]["eval_return"], -math.inf
+    with suppress(UsageError):  # there may be none
+        best = checkpoints.load_checkpoint(folder / "best.pt")["metrics"]["eval_return"]
+    snapshot["metrics"]["best_eval_return"] = max(score, best)
+    if score >= best:
         checkpoints.save(snapshot, folder / "best.pt")

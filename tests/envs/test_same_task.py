@@ -1,15 +1,16 @@
 """Training and evaluation see one task, unless --eval-env-kwargs says otherwise; and a task's own measures."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import gymnasium as gym
 import odd
 import pytest
-from helpers import need_opengl, ppo, python, refusal, scalars, summary_of, tiny_args, tiny_run
+import torch
+from helpers import checkpoint_of, need_opengl, ppo, python, refusal, scalars, summary_of, tiny_args, tiny_run
 
 from cleanrl_utils import evaluate
-from cleanrl_utils.base.errors import RunError
 
 STRUCTURED = Path(ppo.__file__).with_name("ppo_structured.py")
 
@@ -63,15 +64,37 @@ def test_a_fixed_batch_of_different_tasks_is_evaluated_on_each(mode):
 
 @pytest.mark.parametrize("reward", [[1.0, 2.0], {"speed": 1.0}, None])
 def test_the_reward_must_be_one_number(reward):
-    with pytest.raises(RunError, match="reward must be one number") as error:
-        tiny_run(ppo, env_id="odd:Pays", env_kwargs={"wage": reward})
-    assert error.value.__cause__ is None
+    flags = {"env_id": "odd:Pays", "env_kwargs": {"wage": reward}}
+    assert "reward must be one number" in refusal(tiny_run, ppo, **flags) and not Path("runs").exists()
+    assert "reward must be one number" in refusal(tiny_run, ppo, eval_episodes=0, **flags)
 
 
-def test_best_pt_is_scored_again_when_a_resume_evaluates_in_another_way():
+def test_the_trial_step_is_taken_on_a_copy_that_does_not_train():
+    copies = []
+
+    class Counts(odd.Pays):
+        def step(self, action):
+            copies.append(self)
+            return super().step(action)
+
+    ppo.train(tiny_args(ppo), env=Counts)
+    assert list(Counter(copies).values()) == [1, 48, 48, 4]
+
+
+@pytest.mark.parametrize("change", [{"eval_max_steps": 2}, {"eval_episodes": 3}], ids=str)
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_best_pt_is_chosen_among_scores_of_one_evaluation(change, is_deleted):
     folder = tiny_run(ppo, env_id="odd:Pays")
-    summary = ppo.train(ppo.Args(resume=str(folder), total_timesteps=128, eval_max_steps=2))
-    assert summary["best_eval_return"] == summary["eval_return"] == 2
+    best = checkpoint_of(folder, "best.pt")
+    best["metrics"]["eval_return"] = 99.0  # a lucky episode
+    torch.save(best, folder / "best.pt")
+    if is_deleted:
+        (folder / "best.pt").unlink()
+    summary = ppo.train(ppo.Args(resume=str(folder), total_timesteps=128, **change))
+    assert summary["best_eval_return"] == summary["eval_return"] == change.get("eval_max_steps", 4)
+    assert checkpoint_of(folder, "best.pt")["global_step"] == 128
+    held_out = ppo.Args(resume=str(folder), total_timesteps=160, eval_env_kwargs={"wage": 2})
+    assert "cannot change --eval-env-kwargs" in refusal(ppo.train, held_out)
 
 
 def test_arguments_are_laid_over_each_other(capsys):
