@@ -17,12 +17,11 @@ from cleanrl_utils.base.errors import RunError, UsageError, exit_on_error, first
 from cleanrl_utils.base.files import write_bytes
 from cleanrl_utils.config.flags import parse_flags
 from cleanrl_utils.policy import hub
+from cleanrl_utils.policy.acting import StructuredPolicy
 from cleanrl_utils.policy.deployed import Deployed, DeployedEntries, DeployedFlat
 from cleanrl_utils.policy.evaluation import episode_seeds, play
 from cleanrl_utils.policy.single_precision import to_float32
-from cleanrl_utils.policy.structured import StructuredPolicy
 from cleanrl_utils.policy.trained import PolicyArgs, Trained, check_output, open_trained
-from cleanrl_utils.spaces.packed import MASK
 
 TOLERANCE = 1e-5
 STEPS_CHECKED = 100
@@ -37,18 +36,6 @@ class Args(PolicyArgs):
     named_inputs: bool = False  # an input for each entry of a Dict observation, in place of one flat obs
     upload_model: bool = False  # publish the checkpoint and a model card on the Hugging Face Hub
     hf_entity: str = ""  # Hugging Face user or organisation; by default the one logged in
-
-
-def played_inputs(trained: Trained) -> dict[str, torch.Tensor]:
-    """Observations that the policy meets, with its state and the mask at each if there are any."""
-    with closing(trained.make_env()) as env:
-        moments = list(play(trained.policy, env, episode_seeds(trained.args.seed, 1)[0], STEPS_CHECKED))
-    inputs = {"obs": np.stack([moment.obs for moment in moments])}
-    if moments[0].state is not None:
-        inputs["state"] = np.concatenate([moment.state for moment in moments])
-    if moments[0].legal is not None:
-        inputs[MASK] = np.concatenate([moment.legal for moment in moments])
-    return {name: torch.from_numpy(rows) for name, rows in inputs.items()}
 
 
 def to_onnx(deployed: Deployed, inputs: dict[str, torch.Tensor]) -> bytes:
@@ -90,19 +77,20 @@ def write_onnx(trained: Trained, args: Args) -> None:
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "export")
     check_output(out, args.overwrite)
-    deployed: Deployed
+    deployed: DeployedEntries | DeployedFlat
     if isinstance(trained.policy, StructuredPolicy):  # its inputs are always named
         deployed = DeployedEntries(trained.policy, trained.checkpoint)
     else:
         deployed = DeployedFlat(trained.policy, trained.checkpoint, args.named_inputs)
-    inputs = deployed.inputs_from(played_inputs(trained))
+    with closing(trained.make_env()) as env:
+        moments = list(play(trained.policy, env, episode_seeds(trained.args.seed, 1)[0], STEPS_CHECKED))
+    inputs = deployed.inputs_from(moments)
     model = to_onnx(deployed, inputs)
     if not (difference := largest_error(model, deployed, inputs)) <= TOLERANCE:
         raise RunError(f"the exported actions differ from the policy's by {difference:.1e}, so nothing was written.")
     write_bytes(out, model)
     shapes = ", ".join(f"{name} [{', '.join(['batch', *map(str, x.shape[1:])])}]" for name, x in inputs.items())
-    steps = len(next(iter(inputs.values())))
-    print(f"Wrote {out}. It takes {shapes}. On {steps} steps, its largest error is {difference:.1e}.")
+    print(f"Wrote {out}. It takes {shapes}. On {len(moments)} steps, its largest error is {difference:.1e}.")
     for note in deployed.notes():
         print(note)
 

@@ -3,7 +3,6 @@
 python -m cleanrl_utils.render RUN_DIR --out policy.mp4
 """
 
-import dataclasses
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from cleanrl_utils.config import rules
 from cleanrl_utils.config.flags import parse_flags
 from cleanrl_utils.policy import video
 from cleanrl_utils.policy.pictures import draw_pictures
-from cleanrl_utils.policy.trained import PolicyArgs, Trained, check_output, open_trained
+from cleanrl_utils.policy.trained import PolicyArgs, check_output, open_trained
 from cleanrl_utils.viewer import notebook
 from cleanrl_utils.viewer.page import build_page
 from cleanrl_utils.viewer.replay import record_replay
@@ -36,13 +35,6 @@ class Args(PolicyArgs):
     rollout_mode: Literal["saved", "live"] = "saved"  # a notebook embeds the episodes, or plays them when it is run
 
 
-def write_pictures(trained: Trained, paths: dict[str, Path]) -> None:
-    with closing(trained.make_env()) as env:
-        for name, image in draw_pictures(trained.policy, env, trained.args.seed).items():
-            with replacing(paths[name]) as temporary:
-                image.save(temporary)
-
-
 def render(args: Args) -> list[Path]:
     out = Path(args.out).expanduser()
     kind = out.suffix.lower()
@@ -52,8 +44,8 @@ def render(args: Args) -> list[Path]:
         raise UsageError("--rollout-mode live is for notebooks. Give an --out that ends in .ipynb.")
     trained = open_trained(args)
     cap = args.max_steps or trained.args.eval_max_steps
-    sizes = {"video_size": args.video_size, "video_stride": args.video_stride, "eval_max_steps": cap}
-    trained.args = dataclasses.replace(trained.args, **sizes)
+    trained.args.eval_max_steps = cap
+    trained.args.video_size, trained.args.video_stride = args.video_size, args.video_stride
     pictures = {name: out.with_stem(f"{out.stem}-{name}") for name in ("activations", "importance")}
     paths = list(pictures.values()) if kind == ".png" else [out]
     for path in paths:
@@ -61,7 +53,10 @@ def render(args: Args) -> list[Path]:
 
     with own_random_streams(trained.args.seed):
         if kind == ".png":
-            write_pictures(trained, pictures)
+            with closing(trained.make_env()) as env:
+                for name, image in draw_pictures(trained.policy, env, trained.args.seed).items():
+                    with replacing(pictures[name]) as temporary:
+                        image.save(temporary)
         elif kind == ".html":
             write_bytes(out, build_page(record_replay(trained, args.episodes, cap, args.deterministic)).encode())
         elif kind == ".ipynb":

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
+from unittest.mock import patch
 
 import gymnasium as gym
 
@@ -28,8 +29,7 @@ from cleanrl_utils.hardware import ranks
 from cleanrl_utils.hardware.compiling import CompiledStep, compiled_together, repays_compiling
 from cleanrl_utils.hardware.devices import choose_device, has_fast_bfloat16, place
 from cleanrl_utils.hardware.torch_settings import configure_torch, torch_as_found
-from cleanrl_utils.policy.acting import ActorInputs, TrainedPolicy
-from cleanrl_utils.policy.structured import StructuredPolicy
+from cleanrl_utils.policy.acting import ActorInputs, StructuredPolicy, TrainedPolicy
 from cleanrl_utils.run.charts import advantage_metrics, loss_metrics, mean_metrics
 from cleanrl_utils.run.joining import joined
 from cleanrl_utils.run.lifecycle import Run, Summary
@@ -52,7 +52,8 @@ def prepared(args: A, script: str | Path, env: Factory | None = None, distribute
     --num-envs and --total-timesteps.
     """
     with ExitStack() as stack:
-        stack.enter_context(_paths_and_variables_as_found())
+        stack.enter_context(patch.dict(os.environ))
+        stack.enter_context(patch.object(sys, "path", list(sys.path)))
         stack.enter_context(torch_as_found())
         if env is not None:
             args = _named_after(env, args)
@@ -82,15 +83,3 @@ def _named_after(env: Factory, args: A) -> A:
         args = copy.copy(args)
         args.env_id = own_code.id_of(env)
     return args
-
-
-@contextmanager
-def _paths_and_variables_as_found() -> Iterator[None]:
-    paths, variables = list(sys.path), dict(os.environ)
-    try:
-        yield
-    finally:
-        sys.path[:] = paths
-        for name in os.environ.keys() - variables.keys():
-            del os.environ[name]
-        os.environ.update(variables)

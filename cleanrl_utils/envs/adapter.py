@@ -2,23 +2,23 @@
 
 import math
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from cleanrl_utils.base.errors import RunError, UsageError, did_you_mean
+from cleanrl_utils.base.errors import RunError, UsageError
 from cleanrl_utils.config.checks import check_memory
 from cleanrl_utils.config.run_args import ScriptArgs
+from cleanrl_utils.envs.inspection import check_actions, closed_if_refused, refuse_entries
 from cleanrl_utils.envs.mask_reader import MaskReader
 from cleanrl_utils.spaces.actions import Joined, action_entries, as_choices, joined_space
 from cleanrl_utils.spaces.encoded import Encoded
 from cleanrl_utils.spaces.frames import stacked
 from cleanrl_utils.spaces.images import VECTOR, given_layouts, layout_of
 from cleanrl_utils.spaces.masks import LEGAL
-from cleanrl_utils.spaces.nesting import Path, is_named, leaves, name_of
+from cleanrl_utils.spaces.nesting import leaves, name_of, names_left
 from cleanrl_utils.spaces.packed import NUMERIC, Packed
 
 
@@ -79,15 +79,6 @@ def unadapted(env: gym.Env) -> gym.Env:
     return env.env if isinstance(env, Adapter) else env
 
 
-@contextmanager
-def _closed_if_refused(env: gym.Env, args: ScriptArgs) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        env.close()
-        raise UsageError(f"this script cannot train {args.env_id}: {error}") from None
-
-
 def _output_count(masks: MaskReader, action_space: gym.Space) -> int:
     boxes = [part for part in action_entries(as_choices(action_space)).values() if isinstance(part, gym.spaces.Box)]
     return masks.layout.size + sum(math.prod(box.shape) for box in boxes)
@@ -107,7 +98,7 @@ def flatten(env: gym.Env, args: ScriptArgs, keep_images: bool = False, mask_acti
 
     With `mask_actions`, a task's action mask is read, and the batch has it in `legal`.
     """
-    with _closed_if_refused(env, args):
+    with closed_if_refused(env, args.env_id):
         inner: Any = env.observation_space
         frames, size = args.frame_stack or 1, gym.spaces.flatdim(inner)
         layout, masks = _flat_layout(inner, args, keep_images), MaskReader(env, args, mask_actions)
@@ -120,52 +111,20 @@ def flatten(env: gym.Env, args: ScriptArgs, keep_images: bool = False, mask_acti
         return Adapter(env, Encoded(source, frames, layout, masks.size, masks.path), masks)
 
 
-def _check_keys(flag: str, keys: Sequence[str], names: Sequence[str]) -> None:
-    for key in keys:
-        if names == [""]:
-            raise UsageError(f"{flag} names entries of a Dict or Tuple observation, and this task's is neither.")
-        if not any(is_named(name, [key]) for name in names):
-            hint = did_you_mean(key, names)
-            raise UsageError(f"{flag}: there is no entry {key}.{hint} There are: {', '.join(names)}.")
-
-
-def _usable_entries(space: gym.Space, ignore_keys: Sequence[str]) -> dict[Path, gym.Space]:
-    _check_keys("--ignore-keys", ignore_keys, [name_of(path) for path, _ in leaves(space)])
-    entries = {path: part for path, part in leaves(space) if not is_named(name_of(path), ignore_keys)}
-    unusable = {name_of(path): type(part).__name__ for path, part in entries.items() if not isinstance(part, NUMERIC)}
-    if "" in unusable:
-        raise UsageError(f"the observation is a {unusable['']} space, which no network here reads. Wrap it in a Box.")
-    if unusable:
-        names = " or ".join(f"{name} (a {kind} space)" for name, kind in unusable.items())
-        raise UsageError(
-            f"no network here reads the observation's entry {names}. "
-            f"Leave it out with --ignore-keys {shlex.join([*ignore_keys, *unusable])}"
-        )
-    return {path: part for path, part in entries.items() if 0 not in (part.shape or ())}
-
-
-def _check_actions(space: gym.Space) -> None:
-    if not (entries := action_entries(space)):
-        raise UsageError(f"the action space {space} is empty. Give it an entry.")
-    for name, part in entries.items():
-        if not isinstance(part, NUMERIC):
-            raise UsageError(f"{name} is {part}. Make it a Box, Discrete, MultiDiscrete or MultiBinary.")
-
-
 def pack(env: gym.Env, args: ScriptArgs, ignore_keys: Sequence[str] = (), mask_actions: bool = True) -> gym.Env:
     """Observations as a `Packed` space, and Dict or Tuple actions as a `Joined` one."""
-    with _closed_if_refused(env, args):
-        _check_actions(env.action_space)
-        usable = _usable_entries(env.observation_space, ignore_keys)
+    with closed_if_refused(env, args.env_id):
+        check_actions(env.action_space)
+        kept = names_left([name_of(path) for path, _ in leaves(env.observation_space)], "--ignore-keys", ignore_keys)
+        usable = {path: part for path, part in leaves(env.observation_space) if name_of(path) in kept}
+        unusable = {path: part for path, part in usable.items() if not isinstance(part, NUMERIC)}
+        refuse_entries(unusable, f"--ignore-keys {shlex.join([*ignore_keys, *map(name_of, unusable)])}")
         masks = MaskReader(env, args, mask_actions)
-        entries = {path: part for path, part in usable.items() if not masks.holds(path)}
-        masks.is_seen = len(entries) < len(usable)
+        masks.is_seen = any(map(masks.holds, usable))
+        entries = {path: part for path, part in usable.items() if 0 not in part.shape and not masks.holds(path)}
         layouts = given_layouts({name_of(path) or "obs": part for path, part in entries.items()}, args.read_as)
         space = Packed(entries, args.frame_stack or 1, masks.size, masks.path, masks.is_seen, layouts)
-        names = [name_of(field.path) for field in space.fields.values()]
-        _check_keys("--critic-only-keys", args.critic_only_keys, names)
-        if all(is_named(name, args.critic_only_keys) for name in names):
-            raise UsageError("--ignore-keys and --critic-only-keys leave the actor nothing to see. Name fewer entries.")
+        names_left([name_of(each.path) for each in space.fields.values()], "--critic-only-keys", args.critic_only_keys)
         inputs = sum(math.prod(each.space.shape) for each in space.fields.values() if each.kind in ("vector", "bits"))
         check_memory(args, space.frames, space.frame_bytes, inputs, _output_count(masks, env.action_space))
         return Adapter(env, space, masks)

@@ -1,7 +1,7 @@
 """Build one environment, or a batch of them, on the simulator that the flags ask for."""
 
-import json
-import shlex
+import inspect
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -18,31 +18,27 @@ from cleanrl_utils.config.checks import check_fits
 from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs import inspection
 from cleanrl_utils.envs.adapter import Adapter, unadapted
-from cleanrl_utils.envs.forking import process_count
+from cleanrl_utils.envs.drawing import NEEDS_OPENGL_TO_RESET
+from cleanrl_utils.envs.envpool_envs import EnvPoolEnvs
 from cleanrl_utils.envs.gym_envs import GymEnvs
 from cleanrl_utils.envs.making import make_gym_env
 from cleanrl_utils.envs.mask_reader import MaskReader, find_mask, seeks_mask
-from cleanrl_utils.envs.registry import is_atari
+from cleanrl_utils.envs.playground_envs import PlaygroundEnv
+from cleanrl_utils.envs.registry import find_spec, is_atari, is_stock
 from cleanrl_utils.envs.simulator import OneOfVector
 from cleanrl_utils.envs.vector import Envs, SingleEnv
 from cleanrl_utils.envs.vector_envs import VectorEnvs
+from cleanrl_utils.hardware.cores import thread_count
 from cleanrl_utils.hardware.opengl import load_triton_first
+from cleanrl_utils.spaces.actions import as_choices
 from cleanrl_utils.spaces.encoded import encoding_of, visible_columns
-from cleanrl_utils.spaces.packed import Packed
+from cleanrl_utils.spaces.images import VECTOR, likely_layouts
+from cleanrl_utils.spaces.nesting import leaves, name_of
+from cleanrl_utils.spaces.packed import NUMERIC, Packed
 
 
-def _backend(args: ScriptArgs) -> Any:
-    """The adapter module of a batched simulator, or None for Gymnasium."""
-    name = getattr(args, "env_backend", "gymnasium")
-    if name == "envpool":
-        from cleanrl_utils.envs import envpool_envs
-
-        return envpool_envs
-    if name == "playground":
-        from cleanrl_utils.envs import playground_envs
-
-        return playground_envs
-    return None
+def _backend(args: ScriptArgs) -> str:
+    return getattr(args, "env_backend", "gymnasium")
 
 
 def load_env(args: ScriptArgs, actions: tuple[type[gym.Space], ...], flattens: bool = True) -> gym.Env:
@@ -51,45 +47,26 @@ def load_env(args: ScriptArgs, actions: tuple[type[gym.Space], ...], flattens: b
     A script that `flattens` the observation cannot have an entry in it that is no number.
     """
     load_triton_first()
-    if backend := _backend(args):
-        if args.wrappers:
-            raise UsageError("--wrappers works only with --env-backend gymnasium.")
-        env = backend.make_single(args)
+    if args.wrappers and _backend(args) != "gymnasium":
+        raise UsageError("--wrappers works only with --env-backend gymnasium.")
+    env: gym.Env
+    if _backend(args) == "playground":
+        env = PlaygroundEnv(args)
+    elif _backend(args) == "envpool" and not args.render_mode:  # it cannot draw, so a video is of Gymnasium's task
+        env = SingleEnv(EnvPoolEnvs(args, 1), args.log_info)
     elif is_atari(args.env_id) and args.env_kwargs.get("obs_type") != "ram":
         raise UsageError(f"{args.env_id} is an Atari game. Train it with ppo_atari.py or ppo_qrnn.py.")
     else:
         env = make_gym_env(args)
-    problem = _action_problem(env.action_space, actions)
-    if problem := problem or (_observation_problem(env.observation_space) if flattens else None):
-        env.close()
-        raise UsageError(f"this script cannot train {args.env_id}: {problem}.")
+    with inspection.closed_if_refused(env, args.env_id):
+        if not isinstance(choices := as_choices(env.action_space), actions):
+            inspection.check_actions(env.action_space)
+            script = "ppo.py" if isinstance(choices, NUMERIC) else "ppo_structured.py"
+            script = "ppo_continuous_action.py" if isinstance(choices, gym.spaces.Box) else script
+            raise UsageError(f"its action space is {env.action_space}. Use {script}.")
+        if flattens:
+            inspection.check_flattens(env.observation_space)
     return env
-
-
-def _action_problem(space: gym.Space, kinds: tuple[type[gym.Space], ...]) -> str | None:
-    is_whole = isinstance(space, gym.spaces.Box) and space.low.dtype.kind != "f"
-    kind = gym.spaces.MultiDiscrete if is_whole else type(space)
-    if issubclass(kind, kinds):
-        return None
-    scripts = {"Box": "ppo_continuous_action.py"} | dict.fromkeys(["Dict", "Tuple"], inspection.STRUCTURED)
-    script = (scripts | dict.fromkeys(["Discrete", "MultiDiscrete", "MultiBinary"], "ppo.py")).get(kind.__name__)
-    fix = f"Use {script}" if script else "Wrap it to take Box, Discrete or MultiDiscrete actions"
-    return f"its action space is {space}. {fix}"
-
-
-def _observation_problem(space: gym.Space) -> str | None:
-    unusable = inspection.unusable_entries(space)
-    if not unusable:
-        return None
-    if "" in unusable:
-        return (
-            f"its observations, a {type(space).__name__} space, are no numbers of a fixed size. Wrap it to give a Box"
-        )
-    names = " and ".join(f"{name} (a {type(part).__name__} space)" for name, part in unusable.items())
-    kept = [key for key in getattr(space, "keys", list)() if not any(name.split(".")[0] == key for name in unusable)]
-    wrapper = json.dumps({"gymnasium.wrappers.FilterObservation": {"filter_keys": kept}})
-    fix = f"Leave it out with --wrappers {shlex.quote(wrapper)}" if kept else "Wrap it to leave that out"
-    return f"the observation's entry {names} is no number of a fixed size. {fix}"
 
 
 def make_batch(make_env: Callable[[Any], gym.Env], args: ScriptArgs) -> Envs:
@@ -98,12 +75,22 @@ def make_batch(make_env: Callable[[Any], gym.Env], args: ScriptArgs) -> Envs:
         first = make_env(args)
         on_error.callback(first.close)
         _inspect(first, args)
-        if _backend(args) or isinstance(first.unwrapped, OneOfVector):
+        if _backend(args) != "gymnasium" or isinstance(first.unwrapped, OneOfVector):
             return _make_batched(first, args, on_error.close)
         if args.num_envs > 256:
             _check_environments_fit(make_env, args)
         on_error.pop_all()
-    return GymEnvs(first, lambda: make_env(args), args.num_envs, process_count(first, args), args)
+    return GymEnvs(first, lambda: make_env(args), process_count(first, args), args)
+
+
+def process_count(env: gym.Env, args: ScriptArgs) -> int:
+    """A user's environment may share state between its copies, so it gets workers only when they are asked for."""
+    beside_it = vars(inspect.getmodule(type(env.unwrapped)) or sys).values()
+    uses_jax = any(inspect.ismodule(name) and name.__name__.split(".")[0] == "jax" for name in beside_it)
+    uses_opengl = env.render_mode or args.env_id in NEEDS_OPENGL_TO_RESET
+    if sys.platform != "linux" or uses_opengl or uses_jax:  # neither a context nor a thread survives a fork
+        return 1
+    return min(args.num_envs, thread_count(args)) if args.num_threads or is_stock(find_spec(args.env_id)) else 1
 
 
 def _inspect(env: gym.Env, args: ScriptArgs) -> None:
@@ -116,16 +103,20 @@ def _inspect(env: gym.Env, args: ScriptArgs) -> None:
         say(f"The observation is read as {space}")
     elif isinstance(space, gym.spaces.Box):
         visible_columns(space, args.critic_only_keys)
-        inspection.mention_a_flattened_image(encoding := encoding_of(space), args.read_as)
+        encoding = encoding_of(space)
+        images = [name_of(path) for path, part in leaves(encoding.source) if VECTOR not in likely_layouts(part)]
         if encoding.as_image:
             say(f"The observation is read as image{list(encoding.source.shape or ())} as {encoding.layout}")
-    if not _backend(args):
+        elif images and not args.read_as:
+            label = f"The entry {images[0]}" if images[0] else "The observation"
+            warn(f"{label} looks like an image, and this script flattens it. ppo_structured.py gives it convolutions.")
+    if _backend(args) == "gymnasium":
         with own_random_streams(args.seed):
             _, info = inspection.first_reset(unadapted(env), args.env_id)
         if any(find_mask(unadapted(env), info)) and not getattr(space, "mask_size", 0):
             warn(
                 "This task has an action mask, and this run does not apply it. By default ppo.py, ppo_qrnn.py and "
-                f"{inspection.STRUCTURED} do, to discrete actions."
+                "ppo_structured.py do, to discrete actions."
             )
     if time_limit(env) is None:
         warn(f"{args.env_id} declares no time limit. If its episodes can go on for ever, give --max-episode-steps.")
@@ -133,19 +124,20 @@ def _inspect(env: gym.Env, args: ScriptArgs) -> None:
 
 def _make_batched(first: gym.Env, args: ScriptArgs, close_first: Callable[[], None]) -> Envs:
     """A simulator that steps all environments at once. `first` is a small batch of it."""
-    single = unadapted(first)
+    single: Any = unadapted(first)
     if not isinstance(single, SingleEnv | OneOfVector):
-        fix = "Use --env-backend gymnasium" if _backend(args) else "Give a vector wrapper to --wrappers"
+        fix = "Give a vector wrapper to --wrappers" if _backend(args) == "gymnasium" else "Use --env-backend gymnasium"
         raise UsageError(f"a wrapper added in make_env would not reach a batched simulator's training. {fix}.")
     if isinstance(single, SingleEnv):
         close_first()
-        envs = _backend(args).make_batch(args)
-        envs.stack_frames(args.frame_stack or 1)
+        envs = type(single.envs)(args, args.num_envs)  # type: ignore[arg-type, call-arg]
+        if isinstance(single, PlaygroundEnv):
+            say(single.envs.where_it_runs())
+        envs.observation_space, envs.frames = first.observation_space, encoding_of(first.observation_space).frames
         return envs
     if not isinstance(first, Adapter):
-        first = Adapter(
-            single, encoding_of(single.observation_space), MaskReader(single, args, seeks_mask(args, single))
-        )
+        masks = MaskReader(single, args, seeks_mask(args, single))
+        first = Adapter(single, encoding_of(single.observation_space), masks)
     close_first()
     return VectorEnvs(single.make_more(args.num_envs), first, args)
 

@@ -11,10 +11,9 @@ import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils.base.errors import UsageError, first_line, import_extra
-from cleanrl_utils.base.info import info_numbers
 from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.making import make_gym_env
-from cleanrl_utils.envs.vector import Envs, SingleEnv, Step
+from cleanrl_utils.envs.vector import Envs, Step
 from cleanrl_utils.hardware.cores import thread_count
 from cleanrl_utils.hardware.opengl import ensure_opengl
 from cleanrl_utils.spaces.encoded import Encoded
@@ -45,8 +44,7 @@ class EnvPoolEnvs(Envs):
         if self._id not in self._envpool.list_all_envs():
             raise UsageError(f"EnvPool does not have {args.env_id}. Use --env-backend gymnasium.")
         as_gymnasium = getattr(args, "match_gymnasium", False)
-        self._options = AS_GYMNASIUM.get(self._id, {}) if as_gymnasium else {}
-        self._options = self._options | args.env_kwargs
+        self._options = (AS_GYMNASIUM.get(self._id, {}) if as_gymnasium else {}) | args.env_kwargs
         self._options |= {"num_envs": num_envs, "num_threads": min(num_envs, thread_count(args))}
         if args.max_episode_steps:
             self._options["max_episode_steps"] = args.max_episode_steps
@@ -85,8 +83,7 @@ class EnvPoolEnvs(Envs):
 
     def _step(self, actions: np.ndarray) -> Step:
         obs, reward, terminated, truncated, info = self._pool.step(actions.astype(self.action_space.dtype))
-        for name, values in info_numbers(info, self.info_keys).items():
-            self.info[name] = values if values.ndim else np.full(self.num_envs, values)
+        self._keep_columns(info)
         obs = final_obs = self._flatten(obs)
         if (ended := terminated | truncated).any():  # left alone, it would spend the next step resetting
             obs = obs.copy()
@@ -97,14 +94,3 @@ class EnvPoolEnvs(Envs):
         if self._pool is not None:
             self._pool.close()
             self._pool = None
-
-
-def make_batch(args: ScriptArgs) -> Envs:
-    return EnvPoolEnvs(args, args.num_envs)
-
-
-def make_single(args: ScriptArgs) -> gym.Env:
-    """EnvPool cannot show its simulation, so videos and 3D views play Gymnasium's version of the task."""
-    if args.render_mode:
-        return make_gym_env(args)
-    return SingleEnv(EnvPoolEnvs(args, 1), args.log_info)

@@ -24,7 +24,7 @@ from cleanrl_utils.base.layers import time_limit
 from cleanrl_utils.base.seeding import seed_everything
 from cleanrl_utils.base.signals import STOP_SIGNALS, end_with_parent, kill_descendants
 from cleanrl_utils.config.run_args import ScriptArgs
-from cleanrl_utils.envs.inspection import OLD_API, observation_problem
+from cleanrl_utils.envs.inspection import OLD_API, check_observation
 from cleanrl_utils.envs.mask_reader import refuse_late_mask, seeks_mask
 from cleanrl_utils.envs.vector import Envs, Step
 from cleanrl_utils.spaces.encoded import Encoded, outline
@@ -68,10 +68,8 @@ def _become_a_worker() -> None:
 
 
 class GymEnvs(Envs):
-    def __init__(
-        self, first: gym.Env, make_env: Callable[[], gym.Env], num_envs: int, processes: int, args: ScriptArgs
-    ) -> None:
-        super().__init__(num_envs, first.observation_space, first.action_space)
+    def __init__(self, first: gym.Env, make_env: Callable[[], gym.Env], processes: int, args: ScriptArgs) -> None:
+        super().__init__(num_envs := args.num_envs, first.observation_space, first.action_space)
         self.max_episode_steps = time_limit(first)
         self._obs = _shared((num_envs, *self.observation_space.shape), self.observation_space.dtype)
         self._final_obs = _shared(self._obs.shape, self._obs.dtype)
@@ -80,12 +78,12 @@ class GymEnvs(Envs):
         self._terminated, self._truncated, self._chosen = _shared((3, num_envs), bool)
         self._mask_size = self.observation_space.mask_size if isinstance(first.observation_space, Encoded) else 0
         self._legal = _shared((num_envs, self._mask_size), bool)
-        self._take_masks()
+        self.legal = self._legal.copy() if self._mask_size else None
         self._nobody, self._any_step_succeeds = self.idle, args.success_at == "any"
         self._found_no_mask = seeks_mask(args, first) and not getattr(self.observation_space, "mask_size", 0)
         self._seeds = _shared((num_envs,), np.int64)
         self._order, self._has_failed = _shared((2, 1), np.int64)
-        own, *shares = (part.tolist() for part in np.array_split(np.arange(num_envs), min(processes, num_envs)))
+        own, *shares = (part.tolist() for part in np.array_split(np.arange(num_envs), processes))
         self._envs = {0: first}
         self._workers: list[tuple[Any, Any, Any, Any]] = []
         self._has_stepped = False
@@ -143,11 +141,6 @@ class GymEnvs(Envs):
             self._has_failed[0] = True
             done.release()
 
-    def _checked(self, obs: Any) -> Any:
-        if problem := observation_problem(obs, self.observation_space):
-            raise RunError(f"{problem}. Make them agree.")
-        return obs
-
     def _carry_out(self, order: int) -> list[dict[str, Any]]:
         """For this process's environments. A step returns each one's values of the info keys, if there are any."""
         if order == STEP:
@@ -155,7 +148,8 @@ class GymEnvs(Envs):
         for index, env in self._envs.items():
             if order == RESET or (order == RESTART and self._chosen[index]):
                 obs, info = env.reset(seed=int(self._seeds[index])) if order == RESET else env.reset()
-                self._obs[index] = self._checked(obs)
+                check_observation(obs, self.observation_space)
+                self._obs[index] = obs
                 if self._mask_size:
                     self._legal[index] = info[LEGAL]
         return []
@@ -167,7 +161,7 @@ class GymEnvs(Envs):
         for index, env in self._envs.items():
             obs, reward, terminated, truncated, info = env.step(actions[index])
             if getattr(obs, "shape", ()) != shape:  # so the first step is checked in full, and later ones by shape
-                self._checked(obs)
+                check_observation(obs, self.observation_space)
                 if self._found_no_mask:
                     refuse_late_mask(info)
             rewards[index] = reward if isinstance(reward, ONE_NUMBER) else one_reward(reward)
@@ -207,7 +201,7 @@ class GymEnvs(Envs):
                     failure, trace = message
                     raise failure from (RuntimeError(f"in a worker:\n{trace}") if trace else None)
                 values += message
-        self._take_masks()
+        self.legal = self._legal.copy() if self._mask_size else None
         return values
 
     def keep_info(self, *keys: str) -> None:
@@ -216,9 +210,6 @@ class GymEnvs(Envs):
             for *_, pipe in self._workers:
                 pipe.send(self.info_keys)
             self._command(KEEP_INFO)
-
-    def _take_masks(self) -> None:
-        self.legal = self._legal.copy() if self._mask_size else None
 
     def _as_one(self) -> gym.Env:
         return self._envs[0]

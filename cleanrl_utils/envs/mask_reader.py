@@ -36,10 +36,7 @@ def _mask_path(space: gym.Space, key: str) -> Path | None:
 
 
 def _mask_key(info: Mapping[str, Any]) -> str | None:
-    for key in MASK_KEYS:
-        if key in info:
-            return key
-    return None
+    return next(filter(info.__contains__, MASK_KEYS), None)
 
 
 def find_mask(env: gym.Env, info: Mapping[str, Any]) -> tuple[Path | None, Callable[[], Any] | None, str | None]:

@@ -8,8 +8,7 @@ import functools
 import json
 import os
 import sys
-from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -21,8 +20,6 @@ import torch
 
 from cleanrl_utils.base.errors import UsageError, did_you_mean, first_line, import_extra, warn
 from cleanrl_utils.base.files import cache_folder
-from cleanrl_utils.base.info import info_numbers
-from cleanrl_utils.base.progress import say
 from cleanrl_utils.envs.vector import Envs, SingleEnv, Step
 from cleanrl_utils.hardware.cores import thread_count
 from cleanrl_utils.hardware.opengl import ensure_opengl, render_quickly
@@ -60,8 +57,7 @@ class Task:
             return jax.lax.cond(ended, lambda: reset(pair[1]), lambda: (pair, observe(pair[0])))
 
         self.new_key, self.device = jax.random.PRNGKey, jax.default_backend()
-        (state, _), flat = jax.eval_shape(reset, self.new_key(0))
-        self.obs_size, self.obs_shapes = flat.shape[0], state.obs
+        self.obs_shapes = jax.eval_shape(reset, self.new_key(0))[0][0].obs
         self.reset, self.step = jax.jit(reset), jax.jit(step)
         self.reset_all, self.step_all, self.reset_some = (jax.jit(jax.vmap(f)) for f in (reset, step, reset_if))
 
@@ -100,45 +96,55 @@ def _space_of(shapes: Any) -> gym.Space:
     return gym.spaces.Box(-np.inf, np.inf, shapes.shape, np.float32)
 
 
+def _one_by_one(mapper: Callable[..., Any], function: Callable[..., Any], *columns: Any) -> list[Any]:
+    """As `jax.vmap`, for a function that returns a pair and arrays. The pairs stay apart, in a list."""
+
+    def finished(*row: Any) -> tuple[Any, ...]:
+        pair, *results = function(*row)
+        return pair, *map(np.asarray, results)
+
+    return [list(column) for column in zip(*mapper(finished, *columns))]
+
+
 class PlaygroundEnvs(Envs):
-    """Keeps the time limit. Subclasses advance and restart the simulations."""
+    """One jitted batch, which is the way to use an accelerator; or else each alone, on threads that need no GIL."""
 
     def __init__(self, args: Any, num_envs: int) -> None:
-        overrides = dict(args.env_kwargs)
-        self.task = task = _load_task(args.env_id, json.dumps(overrides, sort_keys=True), args.playground_assets)
+        self.task = task = _load_task(args.env_id, json.dumps(args.env_kwargs, sort_keys=True), args.playground_assets)
         self.max_episode_steps: int = args.max_episode_steps or task.episode_length // task.action_repeat
         observations = _space_of(task.obs_shapes)
         if not isinstance(observations, gym.spaces.Box) or len(observations.shape) != 1:
             observations = Encoded(observations)
         super().__init__(num_envs, observations, gym.spaces.Box(-1, 1, (task.env.action_size,), np.float32))
-        self.device = task.device
-        self._has_diverged = False
-
-    @abstractmethod
-    def _start(self, keys: list[Any]) -> Any: ...
-
-    @abstractmethod
-    def _advance(self, actions: np.ndarray) -> Sequence[Any]: ...
-
-    @abstractmethod
-    def _start_again(self, chosen: np.ndarray) -> Any: ...
-
-    @abstractmethod
-    def _metrics(self) -> Mapping[str, Any]:
-        """Playground's metrics, which stand for `info`, each with a row for each environment."""
-
-    def _restart(self, chosen: np.ndarray) -> np.ndarray:
-        self._ages[chosen] = 0
-        self._obs[chosen] = np.asarray(self._start_again(chosen))
-        return self._obs[chosen]
+        self.device, self._has_diverged = task.device, False
+        self.shown: Any = None  # the pairs after the last step, and not after the resets that may have followed it
+        self._workers = ThreadPoolExecutor(min(num_envs, thread_count(args)))
+        self._is_one_batch = args.batch_mode == "vmap" and num_envs > 1
+        self._reset_all: Callable[..., Any] = task.reset_all
+        self._step_all: Callable[..., Any] = task.step_all
+        if not self._is_one_batch:
+            self._reset_all = functools.partial(_one_by_one, map, task.reset)
+            self._step_all = functools.partial(_one_by_one, self._workers.map, task.step)
 
     def _reset(self, seeds: Sequence[int]) -> np.ndarray:
-        self._ages = np.zeros(self.num_envs, np.int64)
-        self._obs = np.array(self._start([self.task.new_key(seed) for seed in seeds]))
+        self._pairs, obs = self._reset_all(np.stack([self.task.new_key(seed) for seed in seeds]))
+        self.shown, self._obs = self._pairs, np.array(obs)
         return self._obs.copy()
 
+    def _restart(self, chosen: np.ndarray) -> np.ndarray:
+        if self._is_one_batch:
+            self._pairs, obs = self.task.reset_some(self._pairs, chosen)
+            self._obs[chosen] = np.asarray(obs)[chosen]
+        else:
+            self._pairs = list(self._pairs)
+            for index in np.flatnonzero(chosen):
+                self._pairs[index], self._obs[index] = self.task.reset(self._pairs[index][1])
+        return self._obs[chosen]
+
     def _step(self, actions: np.ndarray) -> Step:
-        final_obs, reward, terminated = map(np.array, self._advance(actions.astype(np.float32)))
+        self._pairs, *results = self._step_all(self._pairs, actions.astype(np.float32))
+        self.shown = self._pairs
+        final_obs, reward, terminated = map(np.array, results)
         if self.info_keys:
             self._keep_metrics()
         if (diverged := ~(np.isfinite(final_obs).all(axis=1) & np.isfinite(reward))).any():
@@ -146,71 +152,26 @@ class PlaygroundEnvs(Envs):
             if not self._has_diverged:
                 warn("A simulation has diverged to NaN. Such a step earns 0 and ends its episode, which is counted.")
             self._has_diverged = True
-        self._ages += 1
-        truncated = self._ages >= self.max_episode_steps
+        truncated = self.ages + 1 >= self.max_episode_steps
         self._obs = final_obs.copy()
         if (ended := terminated | truncated).any():
             self._restart(ended)
         return Step(self._obs.copy(), reward.astype(np.float64), terminated, truncated, final_obs)
 
     def _keep_metrics(self) -> None:
-        """Those named `reward/alive`, `reward/speed` and so on are the terms of `reward`."""
-        metrics = {name.replace("/", "."): rows for name, rows in self._metrics().items()} | dict(self._metrics())
-        for name, values in info_numbers(metrics, self.info_keys).items():
-            self.info[name] = values if values.ndim else np.full(self.num_envs, values)
+        """They stand for `info`. Those named `reward/alive`, `reward/speed` and so on are the terms of `reward`."""
+        if self._is_one_batch:
+            metrics = dict(self._pairs[0].metrics)
+        else:
+            metrics = {name: [state.metrics[name] for state, _ in self._pairs] for name in self._pairs[0][0].metrics}
+        self._keep_columns({name.replace("/", "."): rows for name, rows in metrics.items()} | metrics)
 
-    def close(self) -> None:
-        pass
-
-
-class VmapEnvs(PlaygroundEnvs):
-    """One jitted batch: the way to use an accelerator."""
-
-    def _start(self, keys: list[Any]) -> Any:
-        self._pairs, obs = self.task.reset_all(np.stack(keys))
-        return obs
-
-    def _advance(self, actions: np.ndarray) -> Sequence[Any]:
-        self._pairs, *results = self.task.step_all(self._pairs, actions)
-        return results
-
-    def _start_again(self, chosen: np.ndarray) -> Any:
-        self._pairs, obs = self.task.reset_some(self._pairs, chosen)
-        return np.asarray(obs)[chosen]
-
-    def _metrics(self) -> Mapping[str, Any]:
-        return self._pairs[0].metrics
-
-
-class ParallelEnvs(PlaygroundEnvs):
-    """Each environment is stepped alone, on a worker thread. Compiled JAX code runs without the GIL."""
-
-    def __init__(self, args: Any, num_envs: int) -> None:
-        super().__init__(args, num_envs)
-        self._workers = ThreadPoolExecutor(min(num_envs, thread_count(args)))
-
-    def _start(self, keys: list[Any]) -> Any:
-        pairs, obs = zip(*map(self.task.reset, keys))
-        self.pairs, self.stepped_pair = list(pairs), None
-        return obs
-
-    def _advance(self, actions: np.ndarray) -> Sequence[Any]:
-        def step(pair: Any, action: np.ndarray) -> Any:
-            pair, *results = self.task.step(pair, action)
-            return pair, *map(np.asarray, results)
-
-        pairs, *results = zip(*self._workers.map(step, self.pairs, actions))
-        self.pairs, self.stepped_pair = list(pairs), pairs[0]
-        return results
-
-    def _start_again(self, chosen: np.ndarray) -> Any:
-        fresh = {index: self.task.reset(self.pairs[index][1]) for index in np.flatnonzero(chosen)}
-        for index, (pair, _) in fresh.items():
-            self.pairs[index] = pair
-        return [obs for _, obs in fresh.values()]
-
-    def _metrics(self) -> Mapping[str, Any]:
-        return {name: [state.metrics[name] for state, _ in self.pairs] for name in self.pairs[0][0].metrics}
+    def where_it_runs(self) -> str:
+        text = f"Playground's physics runs on the {self.device.upper()}."
+        if self.device == "cpu" and torch.cuda.is_available() and torch.version.cuda:
+            # The build for another major version would replace libraries that torch has installed.
+            text += f' For the GPU, run: pip install "jax[cuda{torch.version.cuda.partition(".")[0]}]"'
+        return text
 
     def close(self) -> None:
         self._workers.shutdown()
@@ -219,52 +180,37 @@ class ParallelEnvs(PlaygroundEnvs):
 class PlaygroundEnv(SingleEnv):
     """One environment, with the `model`, `data` and `dt` that videos and 3D views read."""
 
-    envs: ParallelEnvs
+    envs: PlaygroundEnvs
 
     def __init__(self, args: Any) -> None:
-        rendering = args.render_mode
-        if rendering or args.capture_video:
+        if args.render_mode or args.capture_video:
             ensure_opengl()  # before Playground imports MuJoCo
-        envs = ParallelEnvs(args, 1)
-        super().__init__(envs, args.log_info, self._draw_frame if rendering else None)
+        envs = PlaygroundEnvs(args, 1)
+        super().__init__(envs, args.log_info, self._draw_frame if args.render_mode else None)
         import mujoco
 
         self.model, self.dt = envs.task.env.mj_model, envs.task.env.dt * envs.task.action_repeat
-        self._data, self._renderer = mujoco.MjData(self.model), None
-        if rendering:
+        self._data = mujoco.MjData(self.model)
+        if args.render_mode:
             width, height = args.video_size, args.video_size * 3 // 4
             render_quickly(self.model, width, height)
             self._renderer = mujoco.Renderer(self.model, height, width)
 
     @property
     def data(self) -> Any:
-        if hasattr(self.envs, "pairs"):  # the pose after the last step, not after the reset that may have followed it
-            pose = (self.envs.stepped_pair or self.envs.pairs[0])[0].data
+        if self.envs.shown:
+            pose = self.envs.shown[0][0].data
             self._data.qpos, self._data.mocap_pos, self._data.mocap_quat = pose.qpos, pose.mocap_pos, pose.mocap_quat
         return self._data
 
     def _draw_frame(self) -> np.ndarray:
         import mujoco
 
-        assert self._renderer is not None
         mujoco.mj_forward(self.model, data := self.data)
         self._renderer.update_scene(data, camera=0 if self.model.ncam else -1)
         return self._renderer.render()
 
     def close(self) -> None:
-        if self._renderer is not None:
+        if self.render_mode:
             self._renderer.close()
         super().close()
-
-
-def make_batch(args: Any) -> Envs:
-    envs = (VmapEnvs if args.batch_mode == "vmap" and args.num_envs > 1 else ParallelEnvs)(args, args.num_envs)
-    say(f"Playground's physics runs on the {envs.device.upper()}.")
-    if envs.device == "cpu" and torch.cuda.is_available() and torch.version.cuda:
-        # The build for another major version would replace libraries that torch has installed.
-        say(f'For the GPU, run: pip install "jax[cuda{torch.version.cuda.partition(".")[0]}]"')
-    return envs
-
-
-def make_single(args: Any) -> gym.Env:
-    return PlaygroundEnv(args)

@@ -1,4 +1,4 @@
-"""Our own environments: continuous CartPole and Acrobot, and tasks that need memory. Importing registers them."""
+"""Our own environments: continuous CartPole and Acrobot, and tasks for memory and sight. Importing registers them."""
 
 from typing import Any
 
@@ -6,71 +6,47 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.classic_control import AcrobotEnv, CartPoleEnv, PendulumEnv
 
-StepResult = tuple[np.ndarray, Any, bool, bool, dict[str, Any]]
+StepResult = tuple[Any, Any, bool, bool, dict[str, Any]]
 
 
-class _Variant(gym.Env):
-    """One of Gymnasium's environments behind other spaces."""
-
-    inner_class: Any
-
-    def __init__(self, render_mode: str | None = None, **kwargs: Any) -> None:
-        self.inner = self.inner_class(render_mode=render_mode, **kwargs)
-        self.observation_space, self.action_space = self.inner.observation_space, self.inner.action_space
-        self.render_mode = render_mode
-
-    def __init_subclass__(cls) -> None:
-        if hasattr(cls, "inner_class"):
-            cls.metadata = cls.inner_class.metadata
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        super().reset(seed=seed)
-        self.inner.np_random = self.np_random
-        return self.inner.reset(options=options)
-
-    def render(self) -> Any:
-        return self.inner.render()
-
-    def close(self) -> None:
-        self.inner.close()
+def _strength(action: Any) -> float:
+    return min(1.0, max(-1.0, np.asarray(action).item()))
 
 
-class _Continuous(_Variant):
-    def __init__(self, render_mode: str | None = None, **kwargs: Any) -> None:
-        super().__init__(render_mode, **kwargs)
-        self.action_space = gym.spaces.Box(-1, 1, (1,), np.float32)
-
-    @staticmethod
-    def _strength(action: Any) -> float:
-        return min(1.0, max(-1.0, np.asarray(action).item()))
-
-
-class CartPoleContinuous(_Continuous):
+class CartPoleContinuous(CartPoleEnv):
     """The action a pushes the cart to the right with 10 a newtons."""
 
-    inner_class = CartPoleEnv
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._sides, self._strengths = self.action_space, gym.spaces.Box(-1, 1, (1,))
+        self.action_space: Any = self._strengths
 
     def step(self, action: Any) -> StepResult:
-        self.inner.force_mag = 10 * self._strength(action)
-        return self.inner.step(1)
+        self.force_mag = 10 * _strength(action)
+        self.action_space = self._sides  # CartPole asserts that it holds the action
+        result = super().step(1)
+        self.action_space = self._strengths
+        return result
 
 
-class AcrobotContinuous(_Continuous):
+class AcrobotContinuous(AcrobotEnv):
     """The action is the torque at the middle joint."""
 
-    inner_class = AcrobotEnv
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.action_space: Any = gym.spaces.Box(-1, 1, (1,))
 
     def step(self, action: Any) -> StepResult:
-        self.inner.AVAIL_TORQUE = [self._strength(action)]  # a list of its own: the class's table is shared
-        return self.inner.step(0)
+        self.AVAIL_TORQUE = [_strength(action)]  # a list of its own: the class's table is shared
+        return super().step(0)
 
 
-class _NoVelocity(_Variant):
+class _NoVelocity(gym.Env):
     visible: list[int]
 
-    def __init__(self, render_mode: str | None = None, **kwargs: Any) -> None:
-        super().__init__(render_mode, **kwargs)
-        full = self.inner.observation_space
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        full: Any = self.observation_space
         self.observation_space = gym.spaces.Box(full.low[self.visible], full.high[self.visible])
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -78,16 +54,16 @@ class _NoVelocity(_Variant):
         return obs[self.visible], info
 
     def step(self, action: Any) -> StepResult:
-        obs, reward, terminated, truncated, info = self.inner.step(action)
+        obs, reward, terminated, truncated, info = super().step(action)
         return obs[self.visible], reward, terminated, truncated, info
 
 
-class CartPoleNoVel(_NoVelocity):
-    inner_class, visible = CartPoleEnv, [0, 2]  # the cart's position and the pole's angle
+class CartPoleNoVel(_NoVelocity, CartPoleEnv):
+    visible = [0, 2]  # the cart's position and the pole's angle
 
 
-class PendulumNoVel(_NoVelocity):
-    inner_class, visible = PendulumEnv, [0, 1]  # the angle's cosine and sine
+class PendulumNoVel(_NoVelocity, PendulumEnv):
+    visible = [0, 1]  # the angle's cosine and sine
 
 
 class CueRecall(gym.Env):
@@ -143,6 +119,54 @@ class PixelCueRecall(CueRecall):
         return self._picture(48)[None]
 
 
+class CameraReach(gym.Env):
+    """Steer a hand to a red disc on a table from -1 to 1. The camera shows the disc, and `hand` where the hand is.
+
+    The camera does not show the hand. A step costs the distance that is left, and coming within REACH pays 1.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 8}
+    SPEED, REACH, TARGET_RADIUS = 0.25, 0.15, 0.16
+
+    def __init__(self, side: int = 48, render_mode: str | None = None) -> None:
+        if not (isinstance(side, int) and side >= 16):
+            raise ValueError("side must be a whole number of 16 or more")
+        self.render_mode = render_mode
+        camera = gym.spaces.Box(0, 255, (side, side, 3), np.uint8)
+        self.observation_space = gym.spaces.Dict(camera=camera, hand=gym.spaces.Box(-1, 1, (2,), np.float32))
+        self.action_space = gym.spaces.Box(-1, 1, (2,), np.float32)
+        self._centres = (np.arange(side) + 0.5) * 2 / side - 1
+
+    def _disc(self, centre: np.ndarray, radius: float) -> np.ndarray:
+        return np.hypot(self._centres - centre[0], self._centres[:, None] - centre[1]) < radius
+
+    def _distance(self) -> float:
+        return float(np.hypot(*(self.target - self.hand)))
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        return {"camera": self._picture.copy(), "hand": self.hand.astype(np.float32)}
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.hand = self.target = self.np_random.uniform(-0.8, 0.8, 2)
+        while self._distance() < 0.5:
+            self.hand = self.np_random.uniform(-1, 1, 2)
+        self._picture = np.full((len(self._centres), len(self._centres), 3), 96, np.uint8)
+        self._picture[self._disc(self.target, self.TARGET_RADIUS)] = 255, 32, 32
+        return self._observe(), {}
+
+    def step(self, action: Any) -> StepResult:
+        self.hand = (self.hand + self.SPEED * np.asarray(action).clip(-1, 1)).clip(-1, 1)
+        distance = self._distance()
+        arrived = distance < self.REACH
+        return self._observe(), arrived - distance, arrived, False, {"is_success": arrived}
+
+    def render(self) -> Any:
+        picture = self._picture.copy()
+        picture[self._disc(self.hand, 0.1)] = 255
+        return picture.repeat(4, 0).repeat(4, 1) if self.render_mode else None
+
+
 def _register(env_id: str, entry_point: str, limit: int | None, threshold: float | None) -> None:
     if env_id not in gym.registry:
         gym.register(env_id, entry_point, max_episode_steps=limit, reward_threshold=threshold)
@@ -159,6 +183,6 @@ _register("CartPoleContinuous-v2", f"{__name__}:CartPoleContinuous", 10_000, 9_5
 _register("AcrobotContinuous-v1", f"{__name__}:AcrobotContinuous", 500, -100)
 _register("CartPoleNoVel-v1", f"{__name__}:CartPoleNoVel", 500, 475)
 _register("PendulumNoVel-v1", f"{__name__}:PendulumNoVel", 200, None)
-_register("CameraReach-v0", "cleanrl_utils.envs.camera_task:CameraReach", 12, None)
+_register("CameraReach-v0", f"{__name__}:CameraReach", 12, None)
 _register("CueRecall-v0", f"{__name__}:CueRecall", None, 0.95)
 _register("PixelCueRecall-v0", f"{__name__}:PixelCueRecall", None, 0.95)

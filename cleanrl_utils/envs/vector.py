@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from cleanrl_utils.base.errors import RunError
+from cleanrl_utils.base.info import info_numbers
 from cleanrl_utils.base.progress import say
 from cleanrl_utils.base.seeding import env_seeds
 from cleanrl_utils.envs.tally import Tally
 from cleanrl_utils.hardware import ranks
-from cleanrl_utils.spaces.encoded import encoding_of
 from cleanrl_utils.spaces.frames import stacked
 from cleanrl_utils.spaces.nesting import is_named
 
@@ -41,6 +41,7 @@ class Envs(ABC):
 
     max_episode_steps: int | None = None  # the time limit, if the simulator declares one
     device = "cpu"  # where the physics runs
+    frames = 1  # observations to stack, where the simulator gives one at a time
     resets_alone = True  # whether one environment can be reset while the others go on
 
     def __init__(self, num_envs: int, observation_space: gym.Space, action_space: gym.Space) -> None:
@@ -56,7 +57,6 @@ class Envs(ABC):
         self.tally: Tally | None = None
         self.busy_since: float | None = None  # set while the simulator has control
         self._success = np.full(num_envs, np.nan)  # what each one's episode has said of its success
-        self._frames = 1
         self._is_lent = False
 
     @abstractmethod
@@ -87,10 +87,10 @@ class Envs(ABC):
         """Have these keys of the environments' `info` in `self.info` after each step. No others are looked at."""
         self.info_keys = tuple(dict.fromkeys([*self.info_keys, *keys]))
 
-    def stack_frames(self, frames: int) -> None:
-        self._frames = frames
-        if frames > 1:
-            self.observation_space = encoding_of(self.observation_space).with_frames(frames)
+    def _keep_columns(self, info: Mapping[str, Any]) -> None:
+        """From an info with a row for each environment."""
+        for name, values in info_numbers(info, self.info_keys).items():
+            self.info[name] = values if values.ndim else np.full(self.num_envs, values)
 
     def lend(self) -> gym.Env | None:
         """For a task that cannot be opened once more. The next step is idle, and begins new episodes everywhere."""
@@ -119,7 +119,7 @@ class Envs(ABC):
         obs = self._reset(seeds)
         self.busy_since = None
         _check_finite(obs, "an observation")
-        self._stack = stacked(None, obs, self._frames, axis=1)
+        self._stack = stacked(None, obs, self.frames, axis=1)
         return self._stack
 
     @property
@@ -170,7 +170,7 @@ class Envs(ABC):
         if self.on_step:
             self.on_step(step)
         self._last_reward = step.reward
-        return self._stacked(step) if self._frames > 1 else step
+        return self._stacked(step) if self.frames > 1 else step
 
     def _take_back(self) -> Step:
         self._clock += 1
@@ -202,10 +202,10 @@ class Envs(ABC):
         return step._replace(obs=obs, final_obs=final_obs, truncated=step.truncated | chosen)
 
     def _stacked(self, step: Step) -> Step:
-        final_obs = stacked(self._stack, step.final_obs, self._frames, axis=1)
-        self._stack = stacked(self._stack, step.obs, self._frames, axis=1)
+        final_obs = stacked(self._stack, step.final_obs, self.frames, axis=1)
+        self._stack = stacked(self._stack, step.obs, self.frames, axis=1)
         fresh = step.terminated | step.truncated | self.idle
-        self._stack[fresh] = stacked(None, step.obs[fresh], self._frames, axis=1)
+        self._stack[fresh] = stacked(None, step.obs[fresh], self.frames, axis=1)
         return step._replace(obs=self._stack, final_obs=final_obs)
 
     def take_episodes(self) -> list[Episode]:

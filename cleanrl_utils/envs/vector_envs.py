@@ -30,7 +30,7 @@ class VectorEnvs(Envs):
     def __init__(self, env: VectorEnv, single: Adapter, args: ScriptArgs) -> None:
         super().__init__(env.num_envs, single.observation_space, single.action_space)
         self._simulator = simulator = Simulator(env)
-        self._single, self._frames = single, single.observation_space.frames
+        self._single, self.frames = single, single.observation_space.frames
         self._any_step_succeeds = args.success_at == "any"
         self._is_declared = simulator.obeys_a_mask or env.metadata.get("reset_mask")
         self.resets_alone = env.num_envs == 1 or simulator.obeys_a_mask or simulator.mode == AutoresetMode.DISABLED

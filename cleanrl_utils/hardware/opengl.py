@@ -53,20 +53,17 @@ def offer_opengl() -> None:
 def ensure_opengl() -> None:
     if sys.platform != "linux":  # the other systems always have one
         return
-    if chosen := os.environ.get("MUJOCO_GL"):
-        if not _works(chosen):
-            raise UsageError(f"MuJoCo cannot render with MUJOCO_GL={chosen}. Unset it, and a back end will be found.")
-        return
-    if backend := _first_that_works():
-        dm_controls = getattr(sys.modules.get("dm_control._render"), "BACKEND", backend)
-        if backend not in ("glfw", dm_controls):
-            raise UsageError(f"dm_control was imported before a renderer was chosen. Set MUJOCO_GL={backend}.")
-        os.environ["MUJOCO_GL"] = backend
-        return
-    raise UsageError(
-        "MuJoCo needs OpenGL for this, and none was found. On Debian or Ubuntu, run: "
-        "apt install libegl1 libgl1 libopengl0 libgl1-mesa-dri (or: apt install libosmesa6)"
-    )
+    chosen = os.environ.get("MUJOCO_GL")
+    if chosen and not _works(chosen):
+        raise UsageError(f"MuJoCo cannot render with MUJOCO_GL={chosen}. Unset it, and a back end will be found.")
+    if not (backend := chosen or _first_that_works()):
+        raise UsageError(
+            "MuJoCo needs OpenGL for this, and none was found. On Debian or Ubuntu, run: "
+            "apt install libegl1 libgl1 libopengl0 libgl1-mesa-dri (or: apt install libosmesa6)"
+        )
+    if backend not in (chosen, "glfw", getattr(sys.modules.get("dm_control._render"), "BACKEND", backend)):
+        raise UsageError(f"dm_control was imported before a renderer was chosen. Set MUJOCO_GL={backend}.")
+    os.environ["MUJOCO_GL"] = backend
 
 
 def render_quickly(model: Any, width: int, height: int) -> None:

@@ -1,7 +1,7 @@
 """Between an environment's own observations and a policy's input."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import gymnasium as gym
 import numpy as np
@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from cleanrl_utils.base.errors import UsageError
+from cleanrl_utils.spaces.actions import Joined, join, joined_space
 from cleanrl_utils.spaces.encoded import encoding_of, outline, visible_columns
 from cleanrl_utils.spaces.frames import stacked
 from cleanrl_utils.spaces.masks import MaskLayout
-from cleanrl_utils.spaces.nesting import is_named, name_of, pick
+from cleanrl_utils.spaces.nesting import Path, entry_of, is_named, leaves, name_of, pick, unlike_its_space
+from cleanrl_utils.spaces.packed import MASK, Packed
 from cleanrl_utils.store.checkpoint import Checkpoint, stored_spaces
 
 
@@ -81,10 +83,7 @@ class TrainedPolicy(nn.Module):
                 raise UsageError("this policy was trained without an action mask. Leave action_mask out.")
             return None
         if mask is None and space.mask_path is not None:
-            try:
-                mask = pick(obs, space.mask_path)
-            except (KeyError, IndexError, TypeError):
-                raise UsageError(f"the observation has no entry {name_of(space.mask_path)}. Add the mask.") from None
+            mask = pick(obs, space.mask_path)
         if mask is None:
             raise UsageError(
                 'this policy was trained with an action mask. Call act(obs, action_mask=info["action_mask"]), '
@@ -96,36 +95,62 @@ class TrainedPolicy(nn.Module):
         encoding = self._encoding
         if not isinstance(obs, Mapping | tuple) and np.shape(obs) == encoding.shape != encoding.source.shape:
             return np.asarray(obs)  # the script's make_env has encoded it already
-        frame = encoding.encode(self._checked(obs, encoding.source, "")) if encoding.as_image else self._flat(obs)
+        if isinstance(obs, Mapping) and not isinstance(encoding.source, gym.spaces.Dict):
+            raise UsageError(
+                f"the observation is a dict, and the policy takes {outline(encoding.source)}. "
+                "If it was trained on flattened ones, give it gymnasium.spaces.flatten(env.observation_space, obs)."
+            )
+        if encoding.as_image:
+            frame = encoding.encode(entry_of(obs, (), encoding.source))
+        else:
+            frame = np.concatenate([self._flat(obs, path, space) for path, space in leaves(encoding.source)])
         self._frames = stacked(self._frames, frame, encoding.frames)
         return self._frames
 
-    def _flat(self, obs: Any) -> np.ndarray:
-        parts: list[Any] = []
-        for name, (path, space, columns) in self._encoding.entries().items():
-            if is_named(name, self.critic_only_keys):
-                parts.append(np.zeros(columns.shape[1]))
-                continue
-            try:
-                value = self._checked(pick(obs, path), space, name)
-            except (KeyError, IndexError, TypeError):
-                raise UsageError(
-                    f"the observation has no entry {name}. The policy takes {outline(self._encoding.source)}."
-                ) from None
-            parts.append(np.ravel(value) if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, value))
-        return np.concatenate(parts)
-
-    def _checked(self, value: Any, space: gym.Space, name: str) -> np.ndarray:
-        label = f"the entry {name}" if name else "the observation"
-        if isinstance(value, Mapping):
-            raise UsageError(
-                f"{label} is a dict, and the policy takes {outline(space)}. "
-                "If it was trained on flattened ones, give it gymnasium.spaces.flatten(env.observation_space, obs)."
-            )
-        value = np.asarray(value.cpu() if torch.is_tensor(value) else value)
-        if value.squeeze().shape != tuple(size for size in space.shape or () if size != 1):
-            raise UsageError(f"{label} has the shape {value.shape}, and the policy takes one of {space.shape}.")
-        value = value.reshape(space.shape or ())
+    def _flat(self, obs: Any, path: Path, space: gym.Space) -> Any:
+        if is_named(name_of(path), self.critic_only_keys):
+            return np.zeros(gym.spaces.flatdim(space))
+        value = entry_of(obs, path, space)
         if isinstance(space, gym.spaces.Discrete) and not space.contains(value):
-            raise UsageError(f"{label} is {value}, and the policy takes {space}.")
-        return value
+            raise unlike_its_space(path, f"is {value}", space)
+        return value.ravel() if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, value)
+
+
+class StructuredPolicy(TrainedPolicy):
+    """A policy over named entries. A script's `Policy` writes `choose`."""
+
+    observation_space: Packed
+
+    def choose(self, obs: dict[str, Tensor], deterministic: bool = True) -> dict[str, Tensor]:
+        """From a batch of each entry that the actor sees, and of the mask, to a batch of each entry of the action."""
+        raise NotImplementedError
+
+    def ready(self, checkpoint: Checkpoint) -> Self:
+        super().ready(checkpoint)
+        self.hidden = [name for name in self.observation_space.fields if is_named(name, self.critic_only_keys)]
+        if self.observation_space.mask_size and MASK in self.hidden:
+            self.hidden.remove(MASK)  # it is applied, even where the actor may not read it
+        self._joined = joined_space(self.action_space)
+        return self
+
+    def entries_of(self, packed: np.ndarray) -> dict[str, Tensor]:
+        device, entries = next(self.parameters()).device, self.observation_space.unpack(packed)
+        return {name: torch.from_numpy(rows).to(device) for name, rows in entries.items() if name not in self.hidden}
+
+    def forward(self, obs: Tensor, deterministic: bool = True) -> Tensor:
+        """For a batch from the script's `make_env`, in which observations are packed and actions joined."""
+        return join(self.choose(self.entries_of(obs.numpy(force=True)), deterministic))
+
+    @torch.inference_mode()
+    def act(self, obs: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
+        space = self.observation_space
+        is_packed = isinstance(obs, np.ndarray) and (obs.dtype, obs.shape) == (np.uint8, space.shape)
+        if not is_packed:
+            frame = space.pack(obs, self._legal(obs, action_mask), skip=self.hidden)
+            obs = self._frames = stacked(self._frames, frame, space.frames)
+        action = self(torch.tensor(obs)[None], deterministic).numpy(force=True).astype(self._joined.dtype)[0]
+        return self._joined.split(action) if isinstance(self._joined, Joined) and not is_packed else action
+
+    def outputs(self, *_: Tensor) -> NoReturn:
+        """What pictures of a network's activations are drawn from."""
+        raise UsageError("pictures are drawn for ppo_atari.py and ppo_qrnn.py only. Try --out x.mp4.")

@@ -1,7 +1,7 @@
 """A policy with the inputs that its exported file has: only what the actor sees, as one vector or by name."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from cleanrl_utils.base.errors import UsageError
-from cleanrl_utils.policy.acting import decide
-from cleanrl_utils.policy.structured import StructuredPolicy
+from cleanrl_utils.policy.acting import StructuredPolicy, decide
+from cleanrl_utils.policy.evaluation import Moment
 from cleanrl_utils.spaces.actions import action_entries, choices_of
 from cleanrl_utils.spaces.encoded import Entry, encoding_of, visible_columns
 from cleanrl_utils.spaces.masks import MaskLayout
@@ -47,7 +47,7 @@ def _as_given(obs: Tensor, entry: Entry) -> Tensor:
 
 
 class Deployed(nn.Module):
-    """Subclasses say how the file's inputs, of which a mask is the last, reach the policy."""
+    """In a subclass, `forward` takes the file's inputs, with a mask last, and `inputs_from` gives examples of them."""
 
     output_names: list[str]
 
@@ -60,19 +60,11 @@ class Deployed(nn.Module):
             self.ends = nn.Buffer(torch.from_numpy(np.append(0, MaskLayout(self._action_space).counts.cumsum())))
             self.only_zero = nn.Buffer(torch.zeros(1, dtype=torch.long))
 
-    def outputs(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        raise NotImplementedError
-
-    def inputs_from(self, played: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """From what the policy itself was given in an episode: `obs`, and perhaps `state` and a mask."""
-        raise NotImplementedError
-
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs = self.outputs(*inputs)
+    def _if_legal(self, outputs: tuple[Tensor, ...], mask: Tensor) -> tuple[Tensor, ...]:
         if not self._space.mask_size:
             return outputs
         # ONNX has no assertions. So a part with no legal choice reads past the end of a table, which is an error.
-        so_far = nn.functional.pad(inputs[-1].long().cumsum(1), (1, 0)).index_select(1, self.ends)
+        so_far = nn.functional.pad(mask.long().cumsum(1), (1, 0)).index_select(1, self.ends)
         zero = self.only_zero.index_select(0, (so_far[:, 1:] == so_far[:, :-1]).long().sum().unsqueeze(0))
         return tuple(output + zero.to(output.dtype) for output in outputs)
 
@@ -121,7 +113,7 @@ class DeployedFlat(Deployed):
             places[self._visible] = np.arange(len(self._visible))
             self.places = nn.Buffer(torch.from_numpy(places))
 
-    def outputs(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         obs = inputs[0]
         if self._named:
             columns = [_flat(value, entry) for value, entry in zip(inputs, self._entries.values())]
@@ -130,13 +122,14 @@ class DeployedFlat(Deployed):
             obs = nn.functional.pad(obs, (0, 1)).index_select(1, self.places)
         state = inputs[len(self._entries) if self._named else 1] if self._has_memory else None
         actions, state = decide(self.policy, obs, state, inputs[-1] if self._space.mask_size else None, True)
-        return (actions, state) if self._has_memory else (actions,)
+        return self._if_legal((actions, state) if self._has_memory else (actions,), inputs[-1])
 
-    def inputs_from(self, played: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        obs = played["obs"] if self._space.as_image else played["obs"].float()
-        others = {"state": played["state"]} if self._has_memory else {}
+    def inputs_from(self, moments: Sequence[Moment]) -> dict[str, Tensor]:
+        obs = torch.from_numpy(np.stack([moment.obs for moment in moments]))
+        obs = obs if self._space.as_image else obs.float()
+        others = {"state": torch.cat([moment.state for moment in moments])} if self._has_memory else {}
         if self._space.mask_size:
-            others[MASK] = played.get(MASK, torch.ones(len(obs), self._space.mask_size, dtype=torch.bool))
+            others[MASK] = torch.from_numpy(np.concatenate([moment.legal for moment in moments]))
         if not self._named:
             return {"obs": obs[:, self._visible] if self._visible else obs} | others
         taken = {*self.output_names, *others}
@@ -175,11 +168,11 @@ class DeployedEntries(Deployed):
         if self._space.mask_size:
             self._names = [name for name in self._names if name != MASK] + [MASK]
 
-    def outputs(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.policy.choose(dict(zip(self._names, inputs))).values())
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return self._if_legal(tuple(self.policy.choose(dict(zip(self._names, inputs))).values()), inputs[-1])
 
-    def inputs_from(self, played: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        entries = self.policy.entries_of(played["obs"].numpy())
+    def inputs_from(self, moments: Sequence[Moment]) -> dict[str, Tensor]:
+        entries = self.policy.entries_of(np.stack([moment.obs for moment in moments]))
         if self._space.mask_size:
             entries[MASK][-1] = True  # the episode may have ended there, with an empty one
         inputs = {}

@@ -15,20 +15,20 @@ def to_float32(graph: Any) -> None:
 
     constants = {tensor.name: tensor for tensor in graph.initializer}
     constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
-    remainders = {}
-    for name, tensor in constants.items():
-        if tensor.data_type == TensorProto.DOUBLE:
-            exact = numpy_helper.to_array(tensor)
-            tensor.CopyFrom(numpy_helper.from_array(exact.astype(np.float32), tensor.name))
-            remainders[name] = np.float32(exact - exact.astype(np.float32))
+    doubles = {
+        name: numpy_helper.to_array(each) for name, each in constants.items() if each.data_type == TensorProto.DOUBLE
+    }
+    for name, exact in doubles.items():
+        constants[name].CopyFrom(numpy_helper.from_array(exact.astype(np.float32), constants[name].name))
     for index, node in reversed(list(enumerate(graph.node))):
         for attribute in node.attribute:
             if node.op_type == "Cast" and attribute.name == "to" and attribute.i == TensorProto.DOUBLE:
                 attribute.i = TensorProto.FLOAT
-        if node.op_type == "Sub" and node.input[1] in remainders:
-            result = node.output[0]
+        if node.op_type == "Sub" and node.input[1] in doubles:
+            result, exact = node.output[0], doubles[node.input[1]]
             node.output[0], remainder = f"{result}.rough", f"{result}.remainder"
-            graph.initializer.append(numpy_helper.from_array(np.asarray(remainders[node.input[1]]), remainder))
+            lost = np.asarray(exact - exact.astype(np.float32), np.float32)
+            graph.initializer.append(numpy_helper.from_array(lost, remainder))
             graph.node.insert(index + 1, helper.make_node("Sub", [node.output[0], remainder], [result]))
     for value in (*graph.input, *graph.value_info, *graph.output):
         if value.type.tensor_type.elem_type == TensorProto.DOUBLE:

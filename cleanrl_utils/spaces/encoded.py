@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from cleanrl_utils.base.errors import UsageError, did_you_mean
 from cleanrl_utils.spaces.actions import Joined, WholeNumbers
 from cleanrl_utils.spaces.frames import stacked
 from cleanrl_utils.spaces.images import VECTOR
-from cleanrl_utils.spaces.nesting import Path, is_named, leaves, name_of, pick
+from cleanrl_utils.spaces.nesting import Path, leaves, name_of, names_left, pick
 from cleanrl_utils.spaces.packed import Packed
 
 
@@ -44,9 +43,6 @@ class Encoded(spaces.Box):
         bounds = (self.encode(bound) if self.as_image else bound for bound in (frame.low, frame.high))
         low, high = (stacked(None, bound, frames) for bound in bounds)
         super().__init__(low, high, dtype=frame.dtype)
-
-    def with_frames(self, frames: int) -> "Encoded":
-        return Encoded(self.source, frames, self.layout, self.mask_size, self.mask_path)
 
     def encode(self, obs: Any) -> np.ndarray:
         """One frame."""
@@ -87,15 +83,7 @@ def visible_columns(space: spaces.Box, hidden_keys: Sequence[str]) -> list[int]:
     if not hidden_keys:
         return list(range(space.shape[0]))
     entries = encoding_of(space).entries()
-    if "" in entries:
-        raise UsageError(f"--critic-only-keys names entries of a Dict observation, and this task's is {space}.")
-    for key in hidden_keys:
-        if not any(is_named(name, [key]) for name in entries):
-            hint = did_you_mean(key, entries)
-            raise UsageError(f"--critic-only-keys: there is no entry {key}.{hint} There are: {', '.join(entries)}.")
-    seen = [entry.columns.ravel() for name, entry in entries.items() if not is_named(name, hidden_keys)]
-    if not seen:
-        raise UsageError("--critic-only-keys names every entry, which would leave the actor blind. Leave one out.")
+    seen = [entries[name].columns.ravel() for name in names_left(entries, "--critic-only-keys", hidden_keys)]
     return sorted(np.concatenate(seen).tolist())
 
 

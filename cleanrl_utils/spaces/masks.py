@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from cleanrl_utils.base.errors import UsageError
 from cleanrl_utils.spaces.actions import action_entries, choices_of
-from cleanrl_utils.spaces.packed import as_array
+from cleanrl_utils.spaces.nesting import as_array
 
 LEGAL = "legal_choices"  # the key of `info` under which a flat task's row travels
 

@@ -5,20 +5,15 @@ from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-import torch
 from gymnasium import spaces
 
 from cleanrl_utils.base.errors import UsageError
 from cleanrl_utils.spaces.actions import choices_of
 from cleanrl_utils.spaces.images import VECTOR, layout_of
-from cleanrl_utils.spaces.nesting import Path, name_of, pick
+from cleanrl_utils.spaces.nesting import Path, entry_of, name_of, unlike_its_space
 
 MASK = "action_mask"
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-
-
-def as_array(value: Any) -> np.ndarray:
-    return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
 
 
 class Field(NamedTuple):
@@ -100,9 +95,6 @@ class Packed(gym.Space):
     def has_images(self) -> bool:
         return any(field.kind == "image" for field in self.fields.values())
 
-    def with_frames(self, frames: int) -> "Packed":
-        return Packed(self.entries, frames, self.mask_size, self.mask_path, self.sees_mask, self.layouts)
-
     def pack(self, obs: Any, mask: Any = True, batch: tuple[int, ...] = (), skip: Sequence[str] = ()) -> np.ndarray:
         """One frame, [*batch, bytes]. The entries named in `skip` are not looked for, and stay zero."""
         records = np.zeros((*batch, 1), self.record)
@@ -115,27 +107,19 @@ class Packed(gym.Space):
         return records.view(np.uint8)
 
     def _checked(self, obs: Any, name: str, field: Field, batch: tuple[int, ...]) -> np.ndarray:
-        try:
-            value = as_array(pick(obs, field.path))
-        except (KeyError, IndexError, TypeError):
-            raise UsageError(
-                f"the observation has no entry {name}. It should have: {', '.join(self.fields)}."
-            ) from None
-        shape, problem = batch + field.space.shape, None
+        value, problem = entry_of(obs, field.path, field.space, batch), None
+        is_cast_to_whole = field.dtype in (np.uint8, np.int64) and value.dtype != field.dtype
         if value.dtype.kind not in "biuf":
             problem = "is not made of numbers"
-        elif value.shape != shape and [n for n in value.shape if n != 1] != [n for n in shape if n != 1]:
-            problem = f"has the shape {value.shape[len(batch) :]}"
         elif value.dtype.kind == "f" and not np.isfinite(value).all():
             problem = "is NaN or infinite"
-        elif field.dtype in (np.uint8, np.int64) and value.dtype != field.dtype:
-            problem = "has fractions, or is out of range" if (value.astype(field.dtype) != value).any() else None
-        if not problem and field.kind == "choice":
-            problem = None if _is_in_range(value, *self._ranges[name]) else f"is {value}"
+        elif is_cast_to_whole and (value.astype(field.dtype) != value).any():
+            problem = "has fractions, or is out of range"
+        elif field.kind == "choice" and not _is_in_range(value, *self._ranges[name]):
+            problem = f"is {value}"
         if problem:
-            label = f"the observation's entry {name}" if field.path else "the observation"
-            raise UsageError(f"{label} {problem}, and should be in {field.space!s:.200}.")
-        return value.reshape(shape)
+            raise unlike_its_space(field.path, problem, field.space)
+        return value
 
     def unpack(self, packed: np.ndarray) -> dict[str, np.ndarray]:
         """From [batch, bytes] to each entry by its name, [batch, *shape], and the newest mask, [batch, choices]."""

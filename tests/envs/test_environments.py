@@ -167,7 +167,7 @@ def test_playground_resets_alone_and_joins_dict_observations(mode, monkeypatch, 
     monkeypatch.setattr(playground_envs.torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(playground_envs.torch.version, "cuda", "13.0")
     args = tiny_args(**ADAPTERS[f"playground {mode}"])
-    with playground_envs.make_batch(args) as envs:
+    with make_batch(continuous.make_env, args) as envs:
         envs.keep_info("reward", "reward/alive")
         envs.reset([1, 2])
         envs.step(np.zeros((2, 1)))

@@ -33,8 +33,7 @@ from moviepy import VideoFileClip
 
 from cleanrl_utils import evaluate
 from cleanrl_utils.base.errors import RunError
-from cleanrl_utils.envs.build import make_batch
-from cleanrl_utils.envs.forking import process_count
+from cleanrl_utils.envs.build import make_batch, process_count
 from cleanrl_utils.store.resolve import parse_args
 
 

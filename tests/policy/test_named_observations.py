@@ -55,7 +55,7 @@ def test_act_takes_what_atari_gives():
 
 def test_keys_that_cannot_be_hidden_are_refused():
     assert "Did you mean secret" in refusal(tiny_run, **AIM | {"critic_only_keys": ("secrets",)})
-    assert "blind" in refusal(tiny_run, **AIM | {"critic_only_keys": ("side", "goal", "secret")})
+    assert "nothing to see" in refusal(tiny_run, **AIM | {"critic_only_keys": ("side", "goal", "secret")})
     assert "Dict observation" in refusal(tiny_run, critic_only_keys=("secret",))
 
 

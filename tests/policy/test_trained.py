@@ -196,15 +196,17 @@ def test_onnx_gives_the_same_actions(script, flags):
     assert onnx.TensorProto.FLOAT in types and onnx.TensorProto.DOUBLE not in types
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_onnx_standardises_a_large_and_almost_constant_input_without_float64():
     pytest.importorskip("onnxscript", reason="needs the export extra")
 
     class Standardise(torch.nn.Module):
         def forward(self, obs, deterministic):
-            return ((obs - self.mean) / 1e-4).float()
+            return ((obs - self.mean) / 1e-4 + obs / self.unit).float()
 
     policy, inputs = Standardise(), {"obs": torch.full((2, 1), 1000.0)}
     policy.mean = torch.nn.Buffer(torch.tensor([1000.00002], dtype=torch.float64))  # as float32, this is 1000
+    policy.unit = torch.nn.Buffer(torch.tensor([torch.inf], dtype=torch.float64))  # of an input that never changed
     space = describe_space(gym.spaces.Box(-1, 1, (1,)))
     stored = {"config": {"critic_only_keys": [], "wrappers": {}}, "spaces": {"observation": space, "action": space}}
     deployed = export.DeployedFlat(policy, stored, named=False)
