@@ -12,7 +12,7 @@ from unittest.mock import patch
 import gymnasium as gym
 
 from cleanrl_utils.base.errors import UsageError, exit_on_error
-from cleanrl_utils.base.jobs import own_place
+from cleanrl_utils.base.jobs import own_place, refuse_torchrun
 from cleanrl_utils.base.seeding import own_random_streams, rank_seed, seed_everything
 from cleanrl_utils.config import rules
 from cleanrl_utils.config.checks import check_fits
@@ -28,12 +28,12 @@ from cleanrl_utils.envs.vector import Envs, without_idle
 from cleanrl_utils.hardware import ranks
 from cleanrl_utils.hardware.compiling import CompiledStep, compiled_together, repays_compiling
 from cleanrl_utils.hardware.devices import choose_device, has_fast_bfloat16, place
-from cleanrl_utils.hardware.torch_settings import configure_torch, torch_as_found
+from cleanrl_utils.hardware.torch_settings import configured_torch
 from cleanrl_utils.policy.acting import ActorInputs, StructuredPolicy, TrainedPolicy
 from cleanrl_utils.run.charts import advantage_metrics, loss_metrics, mean_metrics
 from cleanrl_utils.run.joining import joined
-from cleanrl_utils.run.lifecycle import Run, Summary
-from cleanrl_utils.run.stopping import Callback
+from cleanrl_utils.run.lifecycle import Run
+from cleanrl_utils.run.member import Callback, Summary
 from cleanrl_utils.spaces.actions import action_entries, choices_of, join
 from cleanrl_utils.spaces.nesting import is_named
 from cleanrl_utils.spaces.packed import MASK, Field, Packed
@@ -54,18 +54,18 @@ def prepared(args: A, script: str | Path, env: Factory | None = None, distribute
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ))
         stack.enter_context(patch.object(sys, "path", list(sys.path)))
-        stack.enter_context(torch_as_found())
         if env is not None:
             args = _named_after(env, args)
         if distributed and own_place().count > 1:
             settled = stack.enter_context(joined(args, Path(script), own_place()))
         else:
+            refuse_torchrun(Path(script).name)
             settled = resolve_args(args, script)
         if env is not None:
             stack.enter_context(own_code.standing_for(settled.env_id, env))
         if settled.resume:
             own_code.check_stored_names(settled, typed={*given_flags(args), *["env_id"] * (env is not None)})
-        configure_torch(settled)
+        stack.enter_context(configured_torch(settled))
         stack.enter_context(own_random_streams(settled.seed))
         seed_everything(rank_seed(settled.seed, own_place().rank))
         yield settled

@@ -54,6 +54,16 @@ def write_json(path: Path, value: Any) -> None:
     write_bytes(path, (json.dumps(value, indent=2, default=str) + "\n").encode())
 
 
+def write_json_somehow(path: Path, value: Any) -> None:
+    """With no room for a new file, it goes over the old one. If that fails too, nothing is raised."""
+    try:
+        write_json(path, value)
+    except OSError:
+        with suppress(OSError), path.open("r+") as file:
+            json.dump(value, file, default=str)
+            file.truncate()
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in a file, or an empty one if the file is missing or unreadable."""
     try:

@@ -29,8 +29,7 @@ class Channel:
         self.place = place
         self.waiting_since: float | None = None
         _meet(place)
-        self._gloo = dist.new_group(backend="gloo", timeout=TIMEOUT)
-        self._patient = dist.new_group(backend="gloo", timeout=TIMEOUT_FOR_THE_FIRST)
+        self._gloo: Any = dist.new_group(backend="gloo", timeout=TIMEOUT_FOR_THE_FIRST if place.rank else TIMEOUT)
         self._nccl: Any = None
 
     def use_device(self, device: torch.device) -> str:
@@ -50,7 +49,7 @@ class Channel:
         return sums.to(values.device)
 
     def exchange(self, data: bytes) -> list[bytes]:
-        """What each process has given, in their order."""
+        """What each process has given, in their order. torch's `all_gather_object` is slower, and unpickles."""
         heads = self._all_gather(len(data).to_bytes(8) + data[:SHORT], 8 + SHORT)
         sizes = [int.from_bytes(head[:8]) for head in heads]
         tails = self._all_gather(data[SHORT:], max(sizes) - SHORT) if max(sizes) > SHORT else [b""] * len(heads)
@@ -61,14 +60,11 @@ class Channel:
         return [_unpacked(data) for data in self.exchange(_packed(value))]
 
     def from_first(self, value: Any) -> Any:
-        """The first process's tensors and plain values, however long it takes over them."""
+        """The first process's tensors and plain values."""
         data = b"" if self.place.rank else _packed(value)
-        self._call(dist.broadcast, size := torch.tensor(len(data)), 0, group=self._patient)
+        self._call(dist.broadcast, size := torch.tensor(len(data)), 0, group=self._gloo)
         self._call(dist.broadcast, padded := _padded(data, int(size)), 0, group=self._gloo)
         return _unpacked(padded.numpy().tobytes()) if self.place.rank else value
-
-    def wait_for_first(self) -> None:
-        self._call(dist.broadcast, torch.zeros(1), 0, group=self._patient)
 
     def _all_gather(self, data: bytes, size: int) -> list[bytes]:
         parts = [torch.empty(size, dtype=torch.uint8) for _ in range(self.place.count)]
@@ -93,8 +89,7 @@ class Channel:
         elif self._nccl:
             dist.destroy_process_group(self._nccl)
         dist.destroy_process_group(self._gloo)
-        dist.destroy_process_group(self._patient)
-        self._gloo = self._patient = self._nccl = None
+        self._gloo = self._nccl = None
 
 
 def _padded(data: bytes, size: int) -> Tensor:

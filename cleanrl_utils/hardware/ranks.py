@@ -3,10 +3,9 @@
 Each process, or rank, steps its own share of the environments. All must make the same calls in the same order.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -39,19 +38,13 @@ class Share:
 share: Share | None = None  # set while `train` runs beside other processes
 
 
-@contextmanager
-def taking(part: Share) -> Iterator[None]:
-    global share
-    share = part
-    try:
-        yield
-    finally:
-        share = None
+def own_rank() -> int:
+    return 0 if share is None else share.channel.place.rank
 
 
 def is_first() -> bool:
     """Whether this is the process that writes the run folder."""
-    return share is None or share.channel.place.rank == 0
+    return own_rank() == 0
 
 
 def all_envs(args: ScriptArgs) -> int:
@@ -62,6 +55,11 @@ def all_envs(args: ScriptArgs) -> int:
 def own(items: Sequence[T]) -> Sequence[T]:
     """Of one item for each environment of the run, those of this process."""
     return items if share is None else items[share.envs.start : share.envs.stop]
+
+
+def from_first(value: Any) -> Any:
+    """What the first process has given."""
+    return value if share is None else share.channel.from_first(value)
 
 
 def join(values: Array, axis: int = 0) -> Array:

@@ -21,20 +21,16 @@ def keep_freed_memory() -> None:
         mallopt(mmap_threshold, 32 << 20)
 
 
-def configure_torch(args: ScriptArgs) -> None:
+@contextmanager
+def configured_torch(args: ScriptArgs) -> Iterator[None]:
     """A small network is fastest on one thread, which also makes its result independent of --num-threads."""
+    if args.device:  # refuse a wrong one before the environments are built
+        choose_device(args)
+    threads, is_deterministic = torch.get_num_threads(), torch.backends.cudnn.deterministic
+    traces_backward = getattr(sys.modules.get("torch._dynamo.config"), "trace_autograd_ops", False)
     torch.set_num_threads(1)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     keep_freed_memory()
-    if args.device:  # refuse a wrong one before the environments are built
-        choose_device(args)
-
-
-@contextmanager
-def torch_as_found() -> Iterator[None]:
-    """Undo `configure_torch` and `place` when the block ends."""
-    threads, is_deterministic = torch.get_num_threads(), torch.backends.cudnn.deterministic
-    traces_backward = getattr(sys.modules.get("torch._dynamo.config"), "trace_autograd_ops", False)
     try:
         yield
     finally:

@@ -14,6 +14,7 @@ import torch
 
 from cleanrl_utils.base.errors import UsageError, first_line, warn
 from cleanrl_utils.base.files import import_file
+from cleanrl_utils.base.sources import SCRIPTS, digest
 from cleanrl_utils.config.checks import check_args, is_gymnasiums
 from cleanrl_utils.config.flags import Positional
 from cleanrl_utils.config.rules import PositiveInt
@@ -21,7 +22,6 @@ from cleanrl_utils.config.run_args import laid_over
 from cleanrl_utils.policy.best import note_on_best
 from cleanrl_utils.policy.evaluation import held_out, open_env
 from cleanrl_utils.store.checkpoint import Checkpoint, load_checkpoint, stored_args, stored_spaces
-from cleanrl_utils.store.run_folder import SCRIPTS, source_hash
 
 
 @dataclass(kw_only=True)
@@ -66,7 +66,7 @@ def _import_file(path: Path) -> ModuleType:
 
 def _our_script(checkpoint: Checkpoint) -> ModuleType:
     for path in SCRIPTS.glob("ppo*.py"):
-        if checkpoint["script_sha256"] == source_hash(path) or (
+        if checkpoint["script_sha256"] == digest([path]) or (
             checkpoint["script"] == path.stem and checkpoint["script_is_builtin"]
         ):
             return importlib.import_module(f"cleanrl.{path.stem}")

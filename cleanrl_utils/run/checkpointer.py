@@ -2,11 +2,11 @@
 
 import dataclasses
 import errno
-import shutil
 import threading
 import time
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ import torch
 
 from cleanrl_utils.base import sources
 from cleanrl_utils.base.errors import UsageError, first_line, warn
-from cleanrl_utils.base.files import replacing
+from cleanrl_utils.base.files import write_bytes
+from cleanrl_utils.base.progress import say
 from cleanrl_utils.base.seeding import random_states, set_random_states
 from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.config.values import as_stored
@@ -30,6 +31,7 @@ from cleanrl_utils.store.rows import StoredRows
 CARRIED_OVER = ("agent", "normalizer", "scaler")  # --init-from loads the parts of the state whose names end so
 DOES_NOT_FIT = (KeyError, ValueError, TypeError, RuntimeError)
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+SMALL_FILES_BYTES = 1 << 18  # the rest of a checkpoint, the summary and the end of the logs
 
 
 def stored_config(args: ScriptArgs) -> dict[str, Any]:
@@ -48,6 +50,8 @@ def _align_moments(optimizer: torch.optim.Optimizer) -> None:
 
 
 class Checkpointer:
+    folder: Path  # set once the run has one
+
     def __init__(self, args: ScriptArgs, script: Path, envs: Envs, state: Mapping[str, Any], scores: Scores) -> None:
         self._envs, self._state, self._scores = envs, state, scores
         self._tables = {name: part for name, part in state.items() if isinstance(part, StoredRows)}  # in folder / name
@@ -61,7 +65,7 @@ class Checkpointer:
         self.identity: dict[str, Any] = {
             "script": script.stem,
             "script_is_builtin": run_folder.is_builtin(script),
-            "script_sha256": run_folder.source_hash(script),
+            "script_sha256": sources.digest([script]),
             **self._digests,
             "run_id": uuid.uuid4().hex[:12],
             "job_id": run_folder.own_job(),
@@ -99,7 +103,8 @@ class Checkpointer:
                 f"({' '.join(str(error).split()):.300}). Use the script that trained it."
             ) from None
 
-    def restore(self, folder: Path) -> Checkpoint:
+    def restore(self) -> Checkpoint:
+        folder = self.folder
         checkpoint = checkpoints.load_checkpoint(folder)
         try:
             if problem := misfit(checkpoints.stored_spaces(checkpoint)[0], self._envs.observation_space):
@@ -123,25 +128,25 @@ class Checkpointer:
         self.saved_step = checkpoint["global_step"]
         return checkpoint
 
-    def go_on_from(self, checkpoint: Checkpoint, folder: Path) -> None:
-        """After `restore`, for a run that is not finished."""
+    def go_on_from(self, checkpoint: Checkpoint) -> None:
+        """After `restore`, for a run that is to train on."""
         if checkpoint["global_step"] < self._final_step:
             for name, table in self._tables.items():
-                table.read(folder / name)
+                table.read(self.folder / name)
         if checkpoint["env_sha256"] and self._digests["env_sha256"] != checkpoint["env_sha256"].split("+")[-1]:
             warn("The code of the environment or its wrappers has changed since this run was saved.")
         self.identity |= {key: sources.joined(checkpoint[key], now) for key, now in self._digests.items()}
-
-    def keep_finished(self, folder: Path) -> Path:
-        """Have a finished run's checkpoint copied before it is written over."""
-        self._finished = folder / f"finished-{self.saved_step}.pt"
-        return self._finished
+        if self._scores.metrics["finished"]:
+            self._scores.metrics["finished"] = False
+            self._finished = self.folder / f"finished-{self.saved_step}.pt"  # copied just before the next save
+            say(f"The finished policy will be kept as {self._finished}")
 
     def take_snapshot(self, step: int) -> None:
         parts = {name: part.state_dict() for name, part in self._state.items()}
         snapshot = {
             "format_version": checkpoints.FORMAT_VERSION,
             **self.identity,
+            "run_name": self.folder.resolve().name,
             "config": self.config,
             "spaces": self._spaces,
             "global_step": step,
@@ -152,23 +157,37 @@ class Checkpointer:
         with self.lock:  # a table keeps the rows of the last snapshot only, so a save in another thread must end first
             self.snapshot: Checkpoint = snapshot
 
-    def save(self, folder: Path) -> None:
+    def reserve_room(self) -> None:
+        """For one checkpoint, which holds the agent, and Adam's two moments of each weight that learns."""
+        agent = self._state["agent"]
+        size = SMALL_FILES_BYTES + sum(tensor.nbytes for tensor in agent.state_dict().values())
+        size += 2 * sum(weights.nbytes for weights in agent.parameters() if weights.requires_grad)
+        try:
+            (self.folder / ".reserve").write_bytes(bytes(size))
+        except OSError as error:
+            self.release_room()
+            warn(f"A checkpoint may take {size / 1e6:.1f} MB, and may not fit ({error.strerror}). Free some space.")
+
+    def release_room(self) -> None:
+        with suppress(OSError):
+            (self.folder / ".reserve").unlink()
+
+    def save(self) -> None:
         """The weights come first: where they and a replay buffer do not both fit, the buffer gives up its room."""
         try:
-            self._write(folder)
+            self._write()
         except OSError as error:
             if error.errno not in NO_ROOM or not any(table.on_disk for table in self._tables.values()):
                 raise
             for name, table in self._tables.items():
-                table.leave_disk(folder / name)
+                table.leave_disk(self.folder / name)
             warn(f"The replay buffer is not saved any more ({error.strerror}). A resume will have an empty one.")
-            self._write(folder)
+            self._write()
 
-    def _write(self, folder: Path) -> None:
-        snapshot = self.snapshot
+    def _write(self) -> None:
+        snapshot, folder = self.snapshot, self.folder
         if self._finished:
-            with replacing(self._finished) as temporary:
-                shutil.copyfile(folder / "checkpoint.pt", temporary)
+            write_bytes(self._finished, (folder / "checkpoint.pt").read_bytes())
             self._finished = None
         listings = {name: table.write(snapshot[name], folder / name) for name, table in self._tables.items()}
         checkpoints.save(snapshot | listings, folder / "checkpoint.pt")

@@ -12,6 +12,7 @@ from cleanrl_utils.base.errors import UsageError
 from cleanrl_utils.base.jobs import Place
 from cleanrl_utils.base.progress import say, silenced
 from cleanrl_utils.base.signals import StopSignals
+from cleanrl_utils.base.sources import digest
 from cleanrl_utils.config.checks import check_args
 from cleanrl_utils.config.flags import convert, flag
 from cleanrl_utils.config.rules import FREE, HARDWARE, flags_with
@@ -20,7 +21,6 @@ from cleanrl_utils.config.values import as_stored
 from cleanrl_utils.hardware import ranks
 from cleanrl_utils.hardware.channel import Channel
 from cleanrl_utils.store.resolve import flag_values, given_flags, resolve_args
-from cleanrl_utils.store.run_folder import source_hash
 
 A = TypeVar("A", bound=ScriptArgs)
 
@@ -31,9 +31,12 @@ def joined(args: A, script: Path, place: Place) -> Iterator[A]:
     with closing(Channel(place)) as channel, StopSignals(), silenced() if place.rank else nullcontext():
         args = _agreed(args, script, channel)
         _check_shares(args, place.count)
-        share = ranks.Share(channel, args.num_envs, args.total_timesteps)
-        with ranks.taking(share), _own_gpu(args, place):
-            yield _own_part(args, len(share.envs))
+        ranks.share = ranks.Share(channel, args.num_envs, args.total_timesteps)
+        try:
+            with _own_gpu(args, place):
+                yield _own_part(args, len(ranks.share.envs))
+        finally:
+            ranks.share = None
 
 
 def whole(args: A) -> A:
@@ -60,9 +63,9 @@ def _agreed(args: A, script: Path, channel: Channel) -> A:
     """Only the first process reads a checkpoint, so that the machines need no shared folder."""
     cls, given = type(args), given_flags(args)
     asked = as_stored({name: value for name, value in given.items() if name not in flags_with(cls, FREE)})
-    _check_alike(channel.gather([source_hash(script), asked]), script, channel.place)
+    _check_alike(channel.gather([digest([script]), asked]), script, channel.place)
     if channel.place.rank == 0:
-        settled = resolve_args(args, script, is_distributed=True)
+        settled = resolve_args(args, script)
         channel.from_first([as_stored(flag_values(settled)), sorted(settled._given)])
         return settled
     own = {name: given[name] for name in given.keys() & flags_with(cls, HARDWARE)}
@@ -97,13 +100,7 @@ def _check_shares(args: ScriptArgs, count: int) -> None:
         )
 
 
-@contextmanager
-def _own_gpu(args: ScriptArgs, place: Place) -> Iterator[None]:
-    """Make "cuda" mean a different GPU in each process of a machine, as far as they go round."""
-    may_use_one = args.device == "cuda" if args.device else args.cuda
-    if not may_use_one or not torch.cuda.is_available():
-        yield
-        return
-    index = place.local_rank % torch.cuda.device_count()
-    with torch.cuda.device(index):
-        yield
+def _own_gpu(args: ScriptArgs, place: Place) -> Any:
+    """A context in which "cuda" means a different GPU in each process of a machine, as far as they go round."""
+    may_use_one = (args.device == "cuda" if args.device else args.cuda) and torch.cuda.is_available()
+    return torch.cuda.device(place.local_rank % torch.cuda.device_count()) if may_use_one else nullcontext()

@@ -6,11 +6,13 @@ from collections import deque
 from typing import Any
 
 from cleanrl_utils.base.info import success_rate
+from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.vector import Envs, Episode
 from cleanrl_utils.policy.evaluation import Evaluation
 from cleanrl_utils.store.checkpoint import Checkpoint
 
 RECENT_EPISODES = 100
+MIN_EPISODES = 10  # one lucky episode does not reach a target
 ENDLESS_STEPS = 10_000  # with no time limit to end it, an episode that passes this is not waited for
 
 
@@ -76,6 +78,13 @@ class Scores:
         if self.returns:
             self.metrics["train_return"] = sum(self.returns) / len(self.returns)
             self.metrics["success_rate"] = success_rate(self._successes, self.reports_success)
+
+    def rule_that_holds(self, args: ScriptArgs) -> str | None:
+        """Of those that end a run before its last step."""
+        target, seconds = args.target_return, args.max_seconds
+        if target is not None and len(self.returns) >= MIN_EPISODES and self.metrics["train_return"] >= target:
+            return "target_return"
+        return "max_seconds" if seconds is not None and self.metrics["train_seconds"] >= seconds else None
 
     def add_evaluation(self, result: Evaluation, step: int) -> None:
         self.metrics |= {"eval_return": result.mean, "eval_return_std": result.std, "eval_step": step}

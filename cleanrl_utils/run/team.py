@@ -8,11 +8,8 @@ import torch
 
 from cleanrl_utils.base.errors import RunError, UsageError, first_line
 from cleanrl_utils.base.moments import Moments, pooled
-from cleanrl_utils.envs.tally import Tally
 from cleanrl_utils.envs.vector import Envs, Episode
 from cleanrl_utils.hardware import ranks
-from cleanrl_utils.run import stopping
-from cleanrl_utils.run.scores import oldest_age
 from cleanrl_utils.spaces.encoded import build_space, describe_space, outline
 from cleanrl_utils.store.checkpoint import map_tensors
 
@@ -20,115 +17,77 @@ POOLED = "normalizer"  # a part or a submodule whose name ends so learns in each
 
 
 class Report(NamedTuple):
-    """Of one iteration of the whole run."""
+    """Of one iteration, in one process or in all."""
 
     values: dict[str, float]
+    tallies: list[dict[str, Moments]]  # one for each process
     episodes: list[Episode]
     oldest_age: int  # of the episodes under way
 
 
-class Alone:
-    """The team of a run in one process."""
+class Team:
+    """Checks that the processes can work together, and keeps their state equal."""
 
-    size = 1
-
-    def __init__(self, envs: Envs, state: Mapping[str, Any], tally: Tally) -> None:
-        self._envs, self._state, self._tally = envs, state, tally
-
-    def meet(self) -> str:
-        """Check that the processes can work together, and return what to say of them."""
-        return ""
-
-    def share_state(self) -> None:
-        """Give every process the first one's."""
-
-    def from_first(self, value: Any = None) -> Any:
-        return value
-
-    def wait_for_first(self) -> None:
-        pass
-
-    def pool(self, values: dict[str, float]) -> Report:
-        """After an update. The normalisers are equal from here on."""
-        return Report(self._tally.charts() | values, self._envs.take_episodes(), oldest_age(self._envs))
-
-    def asks_to_stop(self, callback: stopping.Callback | None, metrics: dict[str, Any]) -> bool:
-        """Whether the callback of any process does."""
-        return stopping.asks_to_stop(callback, metrics)
-
-
-class Team(Alone):
-    def __init__(self, envs: Envs, state: Mapping[str, Any], tally: Tally, share: ranks.Share) -> None:
-        super().__init__(envs, state, tally)
-        self._share, self._channel, self._place = share, share.channel, share.channel.place
-        self.size = self._place.count
-        self._sizes = [len(share.envs_of(rank)) for rank in range(self.size)]
+    def __init__(self, envs: Envs, state: Mapping[str, Any], share: ranks.Share) -> None:
+        self._state, self._share, place = state, share, share.channel.place
+        own = [outline(envs.observation_space), describe_space(envs.action_space)]
+        spaces = [(observations, build_space(actions)) for observations, actions in share.channel.gather(own)]
+        if odd := [rank for rank, each in enumerate(spaces) if each != spaces[0]]:
+            raise UsageError(
+                f"the environment has other spaces in {place.name_of(odd[0])} than in the first. "
+                "Give every machine the same version of it."
+            )
+        carrier = share.channel.use_device(next(state["agent"].parameters()).device)
+        self._sizes = [len(share.envs_of(rank)) for rank in range(place.count)]
+        sizes = " or ".join(map(str, sorted(set(self._sizes))))
+        self.description = f"{place.count} processes with {sizes} of the environments each, over {carrier}"
         parts = dict(state)
         for name, part in state.items():
             if isinstance(part, torch.nn.Module):
                 parts |= dict(part.named_modules(prefix=name))
         self._normalizers = {name: part for name, part in parts.items() if name.endswith(POOLED)}
 
-    def meet(self) -> str:
-        own = [outline(self._envs.observation_space), describe_space(self._envs.action_space)]
-        spaces = [(observations, build_space(actions)) for observations, actions in self._channel.gather(own)]
-        if odd := [rank for rank, each in enumerate(spaces) if each != spaces[0]]:
-            raise UsageError(
-                f"the environment has other spaces in {self._place.name_of(odd[0])} than in the first. "
-                "Give every machine the same version of it."
-            )
-        carrier = self._channel.use_device(next(self._state["agent"].parameters()).device)
-        sizes = " or ".join(map(str, sorted(set(self._sizes))))
-        return f"{self.size} processes with {sizes} of the environments each, over {carrier}"
-
     def share_state(self) -> None:
-        states = self.from_first({name: part.state_dict() for name, part in self._state.items()})
-        for name, part in self._state.items() if self._place.rank else ():
+        """Give every process the first one's."""
+        states = ranks.from_first(_copied(self._state))
+        for name, part in () if ranks.is_first() else self._state.items():
             try:
                 part.load_state_dict(states[name])
             except (KeyError, ValueError, RuntimeError) as error:
                 raise RunError(f"its {name} is not built as the first process's is ({first_line(error)}).") from None
-        self._before = self._statistics()
+        self._before = _copied(self._normalizers)
 
-    def from_first(self, value: Any = None) -> Any:
-        return self._channel.from_first(value)
-
-    def wait_for_first(self) -> None:
-        self._channel.wait_for_first()
-
-    def _statistics(self) -> dict[str, Any]:
-        states = {name: part.state_dict() for name, part in self._normalizers.items()}
-        return map_tensors(states, lambda tensor: tensor.to("cpu", copy=True))
-
-    def pool(self, values: dict[str, float]) -> Report:
-        own = [values, self._tally.moments(), self._episodes_as_rows(), oldest_age(self._envs), self._statistics()]
-        all_values, tallies, tables, ages, statistics = zip(*self._channel.gather(own))
+    def pool(self, own: Report) -> Report:
+        """After an update. The normalisers are equal from here on."""
+        message = [own.values, *own.tallies, self._as_rows(own.episodes), own.oldest_age, _copied(self._normalizers)]
+        values, tallies, tables, ages, statistics = zip(*self._share.channel.gather(message))
         for name, state in pooled_states(self._before, list(statistics)).items():
             self._normalizers[name].load_state_dict(state)
-        self._before = self._statistics()
+        self._before = _copied(self._normalizers)
         rows = sorted(torch.cat(tables).tolist())
         episodes = [Episode(int(at), total, int(size), None if np.isnan(won) else won) for at, total, size, won in rows]
-        return Report(self._tally.charts(tallies) | self._means(list(all_values)), episodes, max(ages))
+        return Report(self._means(values), list(tallies), episodes, max(ages))
 
-    def _episodes_as_rows(self) -> torch.Tensor:
+    def _as_rows(self, episodes: list[Episode]) -> torch.Tensor:
         """Each at the step that it would have in one process with all the environments."""
         rows, own = [], self._share.envs
-        for episode in self._envs.take_episodes():
+        for episode in episodes:
             time, index = divmod(episode.step - 1, len(own))
             success = np.nan if episode.success is None else episode.success
             rows.append([time * self._share.num_envs + own[index] + 1, episode.total_reward, episode.length, success])
         return torch.tensor(rows, dtype=torch.float64).view(-1, 4)
 
-    def _means(self, reports: list[dict[str, float]]) -> dict[str, float]:
+    def _means(self, reports: tuple[dict[str, float], ...]) -> dict[str, float]:
         means = {}
         for tag in dict.fromkeys(tag for report in reports for tag in report):
             given = [(size, report[tag]) for size, report in zip(self._sizes, reports) if tag in report]
             means[tag] = sum(size * value for size, value in given) / sum(size for size, _ in given)
         return means
 
-    def asks_to_stop(self, callback: stopping.Callback | None, metrics: dict[str, Any]) -> bool:
-        answers = self._channel.exchange(bytes([stopping.asks_to_stop(callback, metrics)]))
-        return any(answer[0] for answer in answers)
+
+def _copied(parts: Mapping[str, Any]) -> dict[str, Any]:
+    states = {name: part.state_dict() for name, part in parts.items()}
+    return map_tensors(states, lambda tensor: tensor.to("cpu", copy=True))
 
 
 def pooled_states(before: Any, states: list[Any]) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cleanrl_utils.base.errors import UsageError, warn
-from cleanrl_utils.base.jobs import environment_tags, refuse_torchrun
+from cleanrl_utils.base.jobs import environment_tags
 from cleanrl_utils.config.checks import check_args
 from cleanrl_utils.config.config_file import read_config
 from cleanrl_utils.config.descriptions import default_of
@@ -61,10 +61,8 @@ def parse_args(cls: type[A], argv: Sequence[str] | None = None) -> A:
     return _build(cls, _with_config(cls, read_flags(cls, argv)))
 
 
-def resolve_args(args: A, script: str | Path, is_distributed: bool = False) -> A:
+def resolve_args(args: A, script: str | Path) -> A:
     """The checked flags of the run that `args` asks for. `args` itself is left alone."""
-    if not is_distributed:
-        refuse_torchrun(Path(script).name)
     cls = type(args)
     given = _with_config(cls, convert(cls, given_flags(args)))
     given["automatic"] = {}

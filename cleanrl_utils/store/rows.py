@@ -17,7 +17,6 @@ from cleanrl_utils.config.checks import check_fits
 
 FLOAT32 = np.dtype("<f4")
 FILES = 8  # a full table lies in about this many, so that the disk holds little more than the memory does
-PIECE_BYTES = 1 << 22  # read and written at a time
 IF_TOO_LARGE = "Lower --buffer-size."
 IF_LOST = "Copy the whole run folder again, or give --no-save-buffer to go on with an empty buffer."
 
@@ -72,10 +71,9 @@ class StoredRows:
 
     def _pieces(self, start: int, stop: int) -> Iterator[np.ndarray]:
         """Views of the memory that holds these rows, in order."""
-        most = max(1, PIECE_BYTES // self._ring[0].nbytes)
         while start < stop:
             place = start % len(self._ring)
-            yield (piece := self._ring[place : place + min(most, stop - start)])
+            yield (piece := self._ring[place : place + stop - start])
             start += len(piece)
 
     def write(self, state: dict[str, Any], folder: Path) -> dict[str, Any]:

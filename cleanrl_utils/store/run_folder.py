@@ -2,7 +2,6 @@
 
 import errno
 import glob
-import hashlib
 import os
 import platform
 import subprocess
@@ -14,7 +13,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
 from cleanrl_utils.base.errors import UsageError, warn
-from cleanrl_utils.base.files import file_name, read_json
+from cleanrl_utils.base.files import file_name, read_json, write_bytes
 from cleanrl_utils.base.jobs import job_id, tell_launcher
 from cleanrl_utils.base.markup import shell_line
 from cleanrl_utils.base.sources import SCRIPTS
@@ -97,12 +96,20 @@ def _lease_folder(folder: Path) -> BaseFileLock:
     return lease
 
 
+def keep_code(folder: Path, files: list[Path], step: int) -> None:
+    """Of two files with one name, the second is kept under its folder's name as well."""
+    names: list[str] = []
+    for file in files:
+        names.append(f"{file.parent.name}.{file.name}" if file.name in names else file.name)
+        copy, code = folder / names[-1], file.read_bytes()
+        if copy.exists() and copy.read_bytes() != code:
+            copy = copy.with_suffix(f".from-step-{step}.py")
+            warn(f"{file.name} has changed since this run began. The new code is kept as {copy.name}.")
+        write_bytes(copy, code)
+
+
 def is_builtin(script: Path) -> bool:
     return script.resolve().parent == SCRIPTS
-
-
-def source_hash(script: Path) -> str:
-    return hashlib.sha256(script.read_bytes()).hexdigest()
 
 
 def command_for(script: Path) -> str:

@@ -10,7 +10,6 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -36,9 +35,8 @@ from helpers import (
 from many import Lottery, in_ranks, rank
 
 from cleanrl import ppo_replay, ppo_structured
-from cleanrl_utils.envs.tally import Tally
 from cleanrl_utils.hardware import ranks
-from cleanrl_utils.run.team import Team, pooled_states
+from cleanrl_utils.run.team import Report, Team, pooled_states
 from cleanrl_utils.store.checkpoint import map_tensors
 
 SCRIPTS = {"continuous": continuous, "atari": ppo_atari, "structured": ppo_structured}
@@ -151,12 +149,12 @@ def pool_a_submodule():
         normalizer = torch.nn.Module()
         for name in ("count", "mean", "var"):
             normalizer.register_buffer(name, torch.tensor(0.0, dtype=torch.float64))
-        envs = SimpleNamespace(take_episodes=list, ages=np.zeros(1), max_episode_steps=None)
-        team = Team(envs, {"agent": torch.nn.ModuleDict({"rnd_normalizer": normalizer})}, Tally(None, ()), ranks.share)
+        agent = torch.nn.ModuleDict({"actor": torch.nn.Linear(1, 1), "rnd_normalizer": normalizer})
+        team = Team(Lottery(), {"agent": agent}, ranks.share)
         team.share_state()
         normalizer.count += 1
         normalizer.mean += 4 * rank()
-        team.pool({})
+        team.pool(Report({}, [{}], [], 0))
         return [value.item() for value in normalizer.buffers()]
 
 

@@ -26,7 +26,6 @@ def restored(listing, capacity=20, on_disk=True, folder=FOLDER):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_any_history_of_saves_and_kills_gives_back_the_newest_rows(seed, monkeypatch):
-    monkeypatch.setattr(stored, "PIECE_BYTES", 24)
     monkeypatch.setattr(stored.os, "fsync", lambda _: None)
     rng, capacity = np.random.default_rng(seed), [7, 20, 500][seed % 3]
     table, history = StoredRows(capacity, 2, 7, True), np.zeros((0, 2), np.float32)
