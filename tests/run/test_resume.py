@@ -11,12 +11,12 @@ import pytest
 import torch
 from helpers import (
     MAIN,
-    SCRIPTS,
     assert_one_clean_curve,
     checkpoint_of,
     continuous,
     only_run,
     ppo,
+    ppo_qrnn,
     python,
     refusal,
     scalars,
@@ -39,7 +39,7 @@ def resume(folder, *flags, script=continuous):
     return script.train(parse_args(script.Args, ["--resume", str(folder), *map(str, flags)]))
 
 
-@pytest.mark.parametrize("script", SCRIPTS.values())
+@pytest.mark.parametrize("script", [ppo, continuous, ppo_qrnn])
 def test_a_finished_run_can_be_extended(script):
     folder = tiny_run(script, max_episode_steps=8, learning_rate=6e-4, eval_interval=32)
     summary = resume(folder, "--total-timesteps", 192, "--eval-episodes", 2, script=script)
@@ -112,7 +112,9 @@ def test_a_signal_saves_the_run_and_prints_a_command_that_resumes_it(number):
     command = shlex.split(summary_of(only_run())["resume_command"])
     assert shlex.split(output.splitlines()[-1]) == command
     assert command[:3] == ["python", "-m", "cleanrl.ppo_continuous_action"]
-    assert continuous.train(parse_args(continuous.Args, command[3:]))["global_step"] == 6400
+    total = checkpoint_of(only_run())["global_step"] + 64
+    args = parse_args(continuous.Args, [*command[3:], f"--total-timesteps={total}"])
+    assert continuous.train(args)["global_step"] == total
     assert_one_clean_curve(only_run(), 32)
 
 

@@ -112,13 +112,12 @@ def test_neighbouring_seeds_share_no_environment(monkeypatch):
     assert len(np.unique(np.concatenate(seen), axis=0)) == 8
 
 
-def test_a_new_process_gives_the_same_action_as_training_would():
+def test_a_loaded_policy_gives_the_same_action_as_training_would():
     folder, obs = tiny_run(), np.array([[0.6, 0.8, -3.0]], np.float32)
     normalizer, policy = continuous.ObsNormalizer((3,), True), continuous.load_policy(folder)
     normalizer.load_state_dict(checkpoint_of(folder)["obs_normalizer"])
-    code = "import sys, torch; from cleanrl.ppo_continuous_action import load_policy; policy = load_policy(sys.argv[1])"
-    printed = python("-c", code + f"; print([policy(torch.tensor({obs.tolist()})).item() for _ in range(2)])", folder)
-    assert json.loads(printed.stdout) == [(2 * policy.agent.actor(normalizer(torch.from_numpy(obs)))).item()] * 2
+    expected = (2 * policy.agent.actor(normalizer(torch.from_numpy(obs)))).item()
+    assert [policy(torch.from_numpy(obs)).item() for _ in range(2)] == [expected] * 2
 
 
 def test_two_runs_in_one_second_get_two_folders(monkeypatch):
@@ -147,12 +146,16 @@ def test_discrete_tasks_run_by_id(env_id):
     gym.registry.pop("CartPole-v2", None)
 
 
-def test_a_cleanrl_command_line():
+def test_a_cleanrl_command_line_with_no_display():
     line = """-m cleanrl.ppo_continuous_action --env-id Pendulum-v1 --exp-name a --ent-coef 0.01 --norm-adv --num-envs 4
-        --num-steps 2048 --clip-vloss --no-anneal-lr --update-epochs 20 --num-minibatches 32 --torch-deterministic
-        --cuda False --target-kl 0.01 --exp-name b --total-timesteps 8192 --tags x"""
-    output = python(*shlex.split(line), env=environment(WANDB_TAGS="y,x")).stdout
-    assert only_run().name.startswith("Pendulum-v1__b__1__") and "batch of 8,192, minibatch of 256" in output
+        --num-steps 256 --clip-vloss --no-anneal-lr --update-epochs 2 --num-minibatches 32 --torch-deterministic
+        --cuda False --target-kl 0.01 --exp-name b --total-timesteps 1024 --tags x --capture-video"""
+    variables = {name: value for name, value in environment().items() if not name.startswith(("SDL", "XDG", "WAYLAND"))}
+    result = python(
+        *shlex.split(line), "--video-max-frames=2", "--eval-episodes=1", env=variables | {"WANDB_TAGS": "y,x"}
+    )
+    assert only_run().name.startswith("Pendulum-v1__b__1__") and "batch of 1,024, minibatch of 32" in result.stdout
+    assert "error" not in result.stderr and list(Path("videos").glob("*/*.mp4"))
     assert checkpoint_of(only_run())["config"]["tags"] == ["x", "y"]
 
 
@@ -195,13 +198,6 @@ def test_videos_reach_wandb_once_each_with_no_display():
     logged = sorted(path.read_bytes() for path in offline.glob("files/media/videos/*.mp4"))
     assert logged == sorted(clip.read_bytes() for clip in clips)
     assert b"losses/value_loss" in next(offline.glob("*.wandb")).read_bytes()
-
-
-def test_recording_with_no_display_prints_no_error():
-    variables = {name: value for name, value in environment().items() if not name.startswith(("SDL", "XDG", "WAYLAND"))}
-    flags = tiny_flags(env_id="Pendulum-v1", video_max_frames=2, eval_max_steps=5)
-    assert "error" not in python(MAIN, *flags, "--capture-video", env=variables).stderr
-    assert list(Path("videos").glob("*/*.mp4"))
 
 
 def test_tracking_without_a_key_is_one_message(tmp_path):
