@@ -114,6 +114,7 @@ class ObsNormalizer(nn.Module):
         self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
         self.var = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
         self.std = nn.Buffer(torch.full_like(self.var, math.inf), persistent=False)
+        self.waiting: list[np.ndarray] = []
         self.register_load_state_dict_post_hook(ObsNormalizer.set_std)
 
     def forward(self, obs: Tensor) -> Tensor:  # [batch, *shape]
@@ -123,12 +124,17 @@ class ObsNormalizer(nn.Module):
         """Add a batch to the moments (Chan et al. 1979), in NumPy, which is faster at such small arrays."""
         if not self.enabled:
             return
+        self.waiting.append(obs)
+        if len(self.waiting) * len(obs) < 256 and self.count.item() > 4096:  # by now, a few rows change little
+            return
+        rows = np.concatenate(self.waiting)
+        self.waiting.clear()
         count, mean, var = self.count.numpy(), self.mean.numpy(), self.var.numpy()  # views of the buffers
         if count == 0:
-            mean[...] = obs[0]  # keeps the offsets small, and so the variance precise
+            mean[...] = rows[0]  # keeps the offsets small, and so the variance precise
         limit = 30 * self.std.numpy()  # or one freak number would own the variance for the rest of the run
-        offsets = np.maximum(np.minimum(obs - mean, limit), -limit)
-        total = float(count) + len(obs)
+        offsets = (rows - mean).clip(-limit, limit)
+        total = float(count) + len(rows)
         shift = offsets.sum(0) / total
         var[...] = (var * count + np.square(offsets).sum(0)) / total - np.square(shift)
         mean += shift
@@ -234,14 +240,14 @@ class LimitPrize(nn.Module):
     def forward(self, rewards: np.ndarray, terminated: np.ndarray, ended: np.ndarray, idle: np.ndarray) -> np.ndarray:
         if not self.limit:
             return rewards
-        steps_left = np.empty(rewards.shape)
-        for t in range(len(rewards)):
-            steps_left[t] = self.limit - self.ages - 1
-            self.ages = (self.ages + 1) * ~(ended[t] | idle[t])
-        is_last = ended & (steps_left == 0)
+        ages = np.empty(rewards.shape)
+        for t, goes_on in enumerate(~(ended | idle)):
+            ages[t] = self.ages + 1
+            self.ages = ages[t] * goes_on
+        is_last = ended & (ages == self.limit)
         if is_last.any():
             self.prize.add(rewards[is_last].mean() - rewards[~idle].mean())
-        forfeited = self.gamma ** steps_left.clip(0) / (1 - self.gamma**self.limit or 1)
+        forfeited = self.gamma ** (self.limit - ages).clip(0) / (1 - self.gamma**self.limit or 1)
         return rewards - self.prize() * np.where(terminated, forfeited, is_last)
 
 
@@ -259,6 +265,7 @@ class RewardScaler(nn.Module):
         self.without_prize = LimitPrize(gamma, limit if offset else None)
         self.level = RecentMedian()  # c, the value of an average state
         self.spread = RecentMedian()  # the deviation of the discounted return within a rollout
+        self.widest = nn.Buffer(torch.zeros((), dtype=torch.float64))  # the highest that this median has been
         self.scale = 1.0
 
     def forward(self, rewards: np.ndarray, leaks: np.ndarray) -> np.ndarray:
@@ -271,12 +278,14 @@ class RewardScaler(nn.Module):
         mean_leak = leaks[~idle].mean() or 1 / len(leaks)  # at gamma = 1, nothing leaks until an episode terminates
         self.level.add(self.offset(rewards[~idle]) / mean_leak if self.offset else 0.0)
         returns = rewards - self.level() * leaks
-        for t in range(1, len(returns)):
-            returns[t] += self.gamma * returns[t - 1] * ~ended[t - 1]
+        for t, discount in enumerate(self.gamma * ~ended[:-1]):
+            returns[t + 1] += discount * returns[t]
         spread = float(returns[~idle].std())
         if spread > 1e-12 * abs(self.level()):  # a rollout with nothing but c says nothing of the unit
             self.spread.add(spread)
-        self.scale = max(self.spread(), spread / 10) or 1.0  # a freak reward shrinks its own rollout, and no other
+        if self.spread.count >= 5:  # on a mastered task it collapses, and the critic could no longer value a fall
+            self.widest.clamp_(min=self.spread())
+        self.scale = max(self.widest.item(), self.spread(), spread / 10) or 1.0  # a freak shrinks only its own rollout
         return self(rewards, leaks)
 
 

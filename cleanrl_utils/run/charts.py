@@ -8,15 +8,16 @@ from torch import Tensor
 def loss_metrics(
     policy_loss: Tensor, value_loss: Tensor, entropy: Tensor, log_ratio: Tensor, clip_coef: Tensor | float
 ) -> dict[str, Tensor]:
-    ratio = log_ratio.exp()
-    return {
-        "losses/policy_loss": policy_loss.mean(),
-        "losses/value_loss": value_loss.mean(),
-        "losses/entropy": entropy.mean(),
-        "losses/old_approx_kl": -log_ratio.mean(),
-        "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
-        "losses/clipfrac": ((ratio - 1).abs() > clip_coef).float().mean(),
+    change = log_ratio.expm1()  # the ratio, less 1
+    samples = {
+        "losses/policy_loss": policy_loss,
+        "losses/value_loss": value_loss,
+        "losses/entropy": entropy,
+        "losses/old_approx_kl": -log_ratio,
+        "losses/approx_kl": change - log_ratio,
+        "losses/clipfrac": change.abs() > clip_coef,
     }
+    return dict(zip(samples, torch.stack(torch.broadcast_tensors(*samples.values())).flatten(1).mean(1).unbind()))
 
 
 def advantage_metrics(advantages: Tensor, returns: Tensor) -> dict[str, Tensor]:

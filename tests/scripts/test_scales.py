@@ -26,8 +26,8 @@ def test_no_one_observation_owns_the_variance_and_a_constant_one_can_still_chang
     normalizer = continuous.ObsNormalizer((2,), True)
     normalizer.learn(rows)
     assert normalizer(torch.tensor([[0, 0.1], [0, 7]]))[:, 1].tolist() == [0, 0]
-    normalizer.learn(np.array([[1e12, 0.1]]))
-    normalizer.learn(np.tile([0, 4.1], (5001, 1)))
+    for row in [[1e12, 0.1], *[[0, 4.1]] * 5001]:
+        normalizer.learn(np.array([row]))
     assert normalizer.std.tolist() == pytest.approx([np.sqrt((5000 + 30**2) / 10_002), 2], rel=0.03)
 
 
@@ -104,6 +104,15 @@ def test_a_freak_reward_is_not_clipped_and_leaves_later_rollouts_alone(freak, at
     assert np.abs(results[at]).max() < 100
     if freak < 0:
         assert (results[at][5, 0] - results[at][0, 0]) / np.ptp(results[at][6:]) == pytest.approx(freak, rel=0.1)
+
+
+def test_the_unit_does_not_collapse_once_a_task_is_mastered():
+    rewards, never = np.random.default_rng(0).normal(size=(8, 4)), np.zeros((8, 4), bool)
+    scaler, scales = continuous.RewardScaler(0.9, np.mean), []
+    for size in [1] * 5 + [1e-4] * 60 + [100] * 30:
+        scaled(size * (rewards - rewards.mean()), never, scaler=scaler)
+        scales.append(scaler.scale)
+    assert scales[64] == scales[0] == pytest.approx(scales[-1] / 100)
 
 
 def test_a_rollout_without_news_keeps_the_unit_and_idle_steps_count_for_nothing():

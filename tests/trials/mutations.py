@@ -41,7 +41,7 @@ MUTATIONS = [
     Mutation("a rollout starts one step back", "ppo", "obs = rollout.obs[-1]", "obs = rollout.obs[-2]"),
     Mutation("gradients pile up", "ppo_qrnn", "optimizer.zero_grad()", "pass"),
     Mutation("the critic's step size is not scaled", MAIN, " * args.critic_lr_scale", ""),
-    Mutation("the discounted return never restarts", MAIN, " * ~ended[t - 1]", ""),
+    Mutation("the discounted return never restarts", MAIN, "* ~ended[:-1]", "* np.ones(ended[:-1].shape)"),
     Mutation("memory outlives a time limit", "ppo_qrnn", "step.terminated | step.truncated |", "step.terminated |"),
     Mutation("a price on staying alive", "ppo", "1 - self.gamma * ~terminated", "1 - self.gamma"),
     Mutation("evaluation skips the normaliser", MAIN, "self.normalizer(obs)", "obs.float()"),
