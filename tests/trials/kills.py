@@ -1,4 +1,4 @@
-"""Kill runs of the four scripts at random moments, resume them, and check what is left.
+"""Kill runs of each script at random moments, resume them, and check what is left.
 
 python tests/trials/kills.py --kills 50
 
@@ -25,11 +25,13 @@ from cleanrl_utils.base.files import read_json
 from cleanrl_utils.config.flags import parse_flags
 from cleanrl_utils.store.checkpoint import load_checkpoint
 
-SCRIPTS = {
+SCRIPTS = {  # each with its task, and any flags of its own
     "ppo": "CartPole-v1",
     "ppo_continuous_action": "Pendulum-v1",
     "ppo_atari": "ALE/Pong-v5",
     "ppo_qrnn": "PendulumNoVel-v1",
+    "ppo_structured": "Taxi-v4",
+    "ppo_replay": "Pendulum-v1 --learning-starts 32 --critic-sizes 16",
 }
 BATCH, STEPS, EPISODES = 32, 640, 2
 FLAGS = (
@@ -89,7 +91,7 @@ def one_run(script: str, moments: list[float], seconds: float, counts: Counter[s
     """Train to the end through kills at these shares of the remaining `seconds`. Return the last attempt's time."""
     with tempfile.TemporaryDirectory() as name:
         runs, done = Path(name), 0.0
-        flags = [*FLAGS, "--env-id", SCRIPTS[script], "--runs-dir", name]
+        flags = [*FLAGS, "--env-id", *SCRIPTS[script].split(), "--runs-dir", name]
         for moment in [*moments, None]:
             killed, took = attempt(script, flags, runs, None if moment is None else moment * (1 - done) * seconds)
             (folder,) = runs.glob("*__*")
