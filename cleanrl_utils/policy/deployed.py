@@ -139,7 +139,7 @@ class DeployedFlat(Deployed):
     def layout(self) -> list[dict[str, Any]]:
         """Where each entry lies in one frame of the flat input."""
         rows, start = [], 0
-        for name, (_, space, columns) in self._entries.items():
+        for name, (space, columns) in self._entries.items():
             row: dict[str, Any] = {"name": name or "obs", "space": type(space).__name__}
             row |= {"shape": list(space.shape or ()), "start": start, "size": columns.shape[1]}
             if choices := _choices(space):

@@ -16,7 +16,6 @@ from cleanrl_utils.spaces.packed import Packed
 
 
 class Entry(NamedTuple):
-    path: Path
     space: gym.Space
     columns: np.ndarray  # [frames, size]  where it lies in the flat vector
 
@@ -66,7 +65,7 @@ class Encoded(spaces.Box):
         columns, found, start = np.arange(self.shape[0]).reshape(self.frames, -1), {}, 0
         for path, space in leaves(self.source):
             end = start + spaces.flatdim(space)
-            found[name_of(path)] = Entry(path, space, columns[:, start:end])
+            found[name_of(path)] = Entry(space, columns[:, start:end])
             start = end
         return found
 

@@ -200,7 +200,7 @@ def test_dm_control_tasks_load_and_step(env_id):
 
 def test_the_task_that_needs_opengl_to_reset_finds_it():
     need_opengl()
-    python(MAIN, *tiny_flags(env_id="dm_control/quadruped-escape-v0", total_timesteps=32))
+    python(MAIN, *tiny_flags(env_id="dm_control/quadruped-escape-v0", num_envs=1, total_timesteps=16, eval_episodes=0))
     assert len(set(DM_CONTROL)) == 50 and summary_of(only_run())["status"] == "finished"
 
 

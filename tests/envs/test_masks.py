@@ -66,7 +66,7 @@ def test_a_mask_that_is_turned_off_is_mentioned(capsys):
 
 def test_the_exported_file_takes_the_mask_last():
     runtime = pytest.importorskip("onnxruntime", reason="needs the export extra")
-    export.export(export.Args(run_dir=str(run(ppo_qrnn)), env_id="odd:Masked", named_inputs=True))
+    export.export(export.Args(run_dir=str(run(ppo_qrnn, rnn="gru")), env_id="odd:Masked", named_inputs=True))
     session = runtime.InferenceSession("policy.onnx")
     noise, state, mask = session.get_inputs()
     feed = {noise.name: np.zeros((5, 3), np.float32), state.name: np.zeros((5, state.shape[1]), np.float32)}

@@ -197,7 +197,8 @@ def test_envpool_can_be_filmed_and_feels_contacts():
         envs.reset([1, 2])
         forces = [envs.step(np.zeros((2, 17), np.float32)).obs[:, -84:] for _ in range(20)]
         assert envs.observation_space.shape == gym.make("Humanoid-v4").observation_space.shape and np.any(forces)
-    python(MAIN, *tiny_flags(env_id="dm_control/finger-spin-v0", env_backend="envpool", capture_video=True))
+    filmed = {"capture_video": True, "video_clips": 1, "video_max_frames": 2}
+    python(MAIN, *tiny_flags(env_id="dm_control/finger-spin-v0", env_backend="envpool", **filmed))
     assert list(Path("videos").rglob("*.mp4"))
 
 

@@ -129,18 +129,7 @@ def test_success_counts_at_the_last_step_by_default_and_the_command_prints_info(
     assert (summary_of(folder)["success_rate"], summary_of(folder)["eval_success_rate"]) == (0, 0)
     evaluate.main(evaluate.Args(run_dir=str(folder), env_id="odd:Pays", log_info=("terms.time",)))
     assert "terms.time: last 4" in capsys.readouterr().out
-    flags = [
-        "--env-id",
-        "odd:Pays",
-        "--episodes",
-        1,
-        "--success-at",
-        "any",
-        "--log-info",
-        "terms.tip",
-        "tips",
-        "--json",
-    ]
+    flags = ["--env-id=odd:Pays", "--episodes=1", "--success-at=any", "--log-info", "terms.tip", "tips", "--json"]
     result = python("-m", "cleanrl_utils.evaluate", folder, *flags)
     printed = json.loads(result.stdout)
     assert (printed["success_rate"], printed["info"]) == (1, {"terms.tip": {"last": [7], "mean": [7]}})
@@ -149,7 +138,7 @@ def test_success_counts_at_the_last_step_by_default_and_the_command_prints_info(
 
 def test_dm_control_is_trained_from_pixels_whatever_the_size_of_its_videos():
     need_opengl()
-    flags = ["--env-id", "dm_control/cartpole-balance-v0", "--wrappers", "AddRenderObservation", "--num-envs", 2]
-    flags += ["--num-steps", 4, "--total-timesteps", 8, "--max-episode-steps", 2, "--eval-episodes", 1]
-    result = python(STRUCTURED, *flags, "--num-threads", 2, "--capture-video", "--video-size", 64)
+    flags = ["--env-id", "dm_control/cartpole-balance-v0", "--wrappers", "AddRenderObservation", "--num-envs", 1]
+    flags += ["--num-steps", 8, "--total-timesteps", 8, "--max-episode-steps", 2, "--eval-episodes", 1]
+    result = python(STRUCTURED, *flags, "--capture-video", "--video-clips", 1, "--video-size", 64)
     assert "image[84, 84, 3] as hwc" in result.stdout and list(Path("videos").rglob("*.mp4"))

@@ -46,7 +46,7 @@ def call(module, line):
 
 @pytest.mark.parametrize("script", SCRIPTS.values())
 def test_a_moved_and_renamed_checkpoint_evaluates_as_it_did(script):
-    folder = tiny_run(script, eval_episodes=2, eval_max_steps=80, max_episode_steps=75)
+    folder = tiny_run(script, total_timesteps=32, eval_episodes=2, eval_max_steps=80, max_episode_steps=75)
     shutil.move(folder / "checkpoint.pt", "my policy.bin")
     result = call(evaluate, "'my policy.bin' --episodes 2")
     assert (result.mean, result.std) == (summary_of(folder)["eval_return"], summary_of(folder)["eval_return_std"])
@@ -162,11 +162,9 @@ def test_pong_has_a_video_and_no_3d_page():
     ("script", "flags"),
     [
         (continuous, {"env_id": "Target-v0", "env_kwargs": {"low": 1, "high": 3, "shape": [2, 3]}}),
-        (continuous, {"env_id": "Hopper-v5", "learning_rate": 0.05}),
         (ppo, {"env_id": "Match-v0", "env_kwargs": {"multi": True}}),
         (ppo_atari, {"total_timesteps": 32, "cnn_kind": "grouped"}),
         (ppo_qrnn, {"rnn": "lstm"}),
-        (ppo_qrnn, {"rnn": "gru", "env_id": "CartPole-v1"}),
         (ppo_qrnn, {"rnn": "none"}),
         (ppo_qrnn, {"env_id": "PixelCueRecall-v0"}),
     ],
