@@ -15,9 +15,9 @@ from cleanrl_utils.results.latex import latex_table
 from cleanrl_utils.results.local_runs import runs_in
 from cleanrl_utils.results.look import LookArgs, check_math
 from cleanrl_utils.results.plots import curves_csv, plot
-from cleanrl_utils.results.ranking import Ranking, rank
+from cleanrl_utils.results.ranking import Ranking
 from cleanrl_utils.results.records import Record
-from cleanrl_utils.results.reference import Reference, read_references
+from cleanrl_utils.results.reference import read_references
 from cleanrl_utils.results.selection import Comparison, build_comparison, choose_groups
 from cleanrl_utils.results.settings import Group
 from cleanrl_utils.results.summary_plots import plot_intervals, plot_profiles
@@ -84,42 +84,15 @@ def _relabelled(groups: list[Group], labels: tuple[str, ...], notes: list[str]) 
 def _build(args: Args, notes: list[str]) -> Comparison:
     groups = choose_groups(read_records(args, notes), args.filters, args.env_ids, args.ignore, notes)
     groups = _relabelled(groups, args.labels, notes)
-    comparison = build_comparison(groups, args.env_ids, args.metric, args.include_unfinished)
+    comparison = build_comparison(groups, args.env_ids, args.metric, args.include_unfinished, notes)
     comparison.targets = read_targets(args.target_scores, comparison.env_ids)
     if args.titles and len(args.titles) != len(comparison.env_ids):
         raise UsageError(f"--titles needs one for each of these, in this order: {', '.join(comparison.env_ids)}.")
     if args.math:
         check_math([*comparison.labels, *(args.titles or comparison.env_ids), args.xlabel or "", args.ylabel or ""])
-    notes += comparison.notes
     if args.band == "ci" and min(map(len, comparison.cells.values())) < aggregates.FEWEST_RUNS:
         notes.append(f"Curves of under {aggregates.FEWEST_RUNS} seeds have no band: too few seeds for an interval.")
     return comparison
-
-
-def _write_files(
-    output: Path, comparison: Comparison, ranking: Ranking, references: list[Reference], markdown: str, look: LookArgs
-) -> list[Path]:
-    summaries = aggregates.summaries(ranking.scores)
-    estimates = ranking.estimates
-    texts = {
-        ".md": markdown,
-        ".csv": tables.scores_csv(comparison, references),
-        "-aggregates.csv": tables.aggregates_csv(estimates["training"], estimates["evaluation"], ranking.stale),
-        "-intervals.csv": tables.intervals_csv(summaries, ranking.kind),
-        "-curves.csv": curves_csv(comparison, look),
-        "-table.tex": latex_table(comparison, ranking, look),
-    }
-    by_time, intervals, profiles = (
-        _beside(output, f"-{name}{output.suffix}") for name in ("time", "intervals", "profile")
-    )
-    output.parent.mkdir(parents=True, exist_ok=True)
-    for ending, text in texts.items():
-        _beside(output, ending).write_bytes(text.encode())
-    plot(comparison, output, "steps", references, look)
-    plot(comparison, by_time, "seconds", references, look)
-    plot_intervals(comparison.labels, ranking, summaries, intervals, look)
-    plot_profiles(comparison.labels, ranking, profiles, look)
-    return [output, by_time, intervals, profiles, *(_beside(output, ending) for ending in texts)]
 
 
 def compare(args: Args) -> Comparison:
@@ -130,22 +103,36 @@ def compare(args: Args) -> Comparison:
     references = [reference for reference in references if reference.env_id in comparison.env_ids]
     if args.reference and not references:
         notes.append(f"{args.reference} has no score for these environments.")
-    ranking = rank(comparison, args.rank_by)
-    notes += ranking.notes
+    ranking = Ranking(comparison, args.rank_by, notes)
 
     published = [tables.reference_table(references)] if references else []
-    shown = [tables.score_table(comparison), *published, *ranking.tables]
+    shown = [tables.score_table(comparison), *published, *ranking.tables()]
     for table in shown:
         tables.print_table(table)
     for note in notes:
         say(note)
+
+    texts = {
+        _beside(output, ".md"): tables.to_markdown(shown, notes),
+        _beside(output, ".csv"): tables.scores_csv(comparison, references),
+        _beside(output, "-aggregates.csv"): ranking.aggregates_csv(),
+        _beside(output, "-intervals.csv"): ranking.intervals_csv(),
+        _beside(output, "-curves.csv"): curves_csv(comparison, args),
+        _beside(output, "-table.tex"): latex_table(comparison, ranking, args),
+    }
+    figures = {name: _beside(output, f"-{name}{output.suffix}") for name in ("time", "intervals", "profile")}
     try:
-        paths = _write_files(output, comparison, ranking, references, tables.to_markdown(shown, notes), args)
+        output.parent.mkdir(parents=True, exist_ok=True)
+        for path, text in texts.items():
+            path.write_bytes(text.encode())
+        plot(comparison, output, "steps", references, args)
+        plot(comparison, figures["time"], "seconds", references, args)
+        plot_intervals(ranking, figures["intervals"], args)
+        plot_profiles(ranking, figures["profile"], args)
     except OSError as error:
-        raise UsageError(
-            f"cannot write {error.filename}: {error.strerror}. Choose another --output-filename."
-        ) from None
-    say(f"Wrote {', '.join(map(str, paths))}")
+        problem = f"cannot write {error.filename}: {error.strerror}"
+        raise UsageError(f"{problem}. Choose another --output-filename.") from None
+    say(f"Wrote {', '.join(map(str, [output, *figures.values(), *texts]))}")
     return comparison
 
 

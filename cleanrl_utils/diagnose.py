@@ -19,8 +19,7 @@ from cleanrl_utils.diagnosis.checks import find
 from cleanrl_utils.diagnosis.history import RETURN, Finding, History, Series, figure
 from cleanrl_utils.diagnosis.returns import stretches
 from cleanrl_utils.diagnosis.updates import FEWEST_UPDATES
-from cleanrl_utils.results.local_runs import local_runs, read_rows, read_run
-from cleanrl_utils.results.records import standing_rows
+from cleanrl_utils.results.local_runs import local_runs, read_run
 from cleanrl_utils.store.events import event_files
 
 # What the overview shows, from the start of the run to its end: a tag, its name, and whether it is a share.
@@ -61,12 +60,7 @@ def read_history(run_dir: str) -> History:
     record = read_run(folder, folder)
     if record is None:
         raise UsageError(f"nothing in {folder} names its environment and flags. It needs its config.json.")
-
-    @cache
-    def read(tag: str) -> Series:
-        steps, _, values = standing_rows(read_rows(folder, tag))
-        return Series(steps, values)
-
+    read = cache(lambda tag: Series(*record.columns(tag)[::2]))
     # The summary is written with a checkpoint, so a run in progress is further on than it says.
     step = int(max([record.steps, *read("charts/SPS").steps[-1:]]))
     summary = record.summary | {"status": record.status}
@@ -75,7 +69,7 @@ def read_history(run_dir: str) -> History:
 
 def overview(run: History) -> list[str]:
     lines = [f"{run.config['exp_name']} on {run.config['env_id']}: {run.summary['status']} at step {run.step:,}."]
-    rows = []
+    rows = [("", "first tenth", "last tenth")]
     if course := stretches(run):
         rows.append(("return", figure(course[0].mean), figure(course[-1].mean)))
     for tag, name, is_share in GAUGES:
@@ -84,11 +78,7 @@ def overview(run: History) -> list[str]:
             ends = np.median(values[:count]), np.median(values[-count:])
             first, last = (f"{value:.0%}" if is_share else figure(value) for value in ends)
             rows.append((name, first, last))
-    if rows:
-        lines += [
-            f"  {name:28}{first:>12}{last:>12}" for name, first, last in [("", "first tenth", "last tenth"), *rows]
-        ]
-    return lines
+    return lines + [f"  {name:28}{first:>12}{last:>12}" for name, first, last in rows if len(rows) > 1]
 
 
 def describe(finding: Finding) -> str:

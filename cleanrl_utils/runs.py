@@ -14,7 +14,7 @@ from cleanrl_utils.config.flags import Positional, parse_flags
 from cleanrl_utils.results import settings
 from cleanrl_utils.results.local_runs import runs_in
 from cleanrl_utils.results.records import Record
-from cleanrl_utils.results.selection import apply_filter
+from cleanrl_utils.results.selection import apply_filter, environments_of
 from cleanrl_utils.results.unfinished import resume_command, status_of
 
 Status = Literal["finished", "running", "interrupted", "killed", "failed", "unfinished"]
@@ -41,21 +41,13 @@ def _chosen(args: Args, records: list[Record]) -> dict[Record, str]:
     if args.filters and records:
         matching = {run for text in args.filters for run in apply_filter(text, records)[1]}
         records = [run for run in records if run in matching]
-    present = sorted({run.env_id for run in records})
-    if records and args.env_ids and set(args.env_ids).isdisjoint(present):
-        raise UsageError(f"no run is on {', '.join(args.env_ids)}. The environments are: {', '.join(present)}.")
+    environments_of(records, args.env_ids)
     statuses = {run: status_of(run) for run in records if not args.env_ids or run.env_id in args.env_ids}
     return {
         run: status
         for run, status in statuses.items()
         if not args.status or status in args.status or ("unfinished" in args.status and status != "finished")
     }
-
-
-def _differing(records: list[Record]) -> list[str]:
-    known = dict.fromkeys(key for run in records for key in run.config if key not in settings.NOT_SETTINGS)
-    keys = [key for key in ("total_timesteps", *known, "code") if settings.varies(records, key)]
-    return keys + ["env_code"] * settings.env_was_edited(records)
 
 
 def _row(run: Record, status: str, keys: list[str]) -> Row:
@@ -88,7 +80,8 @@ def _sorted(rows: dict[Record, Row], name: str, reverse: bool) -> list[Row]:
 
 def list_runs(args: Args, notes: list[str]) -> list[Row]:
     chosen = _chosen(args, runs_in(args.runs_dir, notes))
-    keys = _differing(list(chosen))
+    keys = [key for key in ("total_timesteps", *settings.setting_keys(chosen), "code") if settings.varies(chosen, key)]
+    keys += ["env_code"] * settings.env_was_edited(chosen)
     return _sorted({run: _row(run, status, keys) for run, status in chosen.items()}, args.sort, args.reverse)
 
 

@@ -1,18 +1,14 @@
 """Summaries across environments, with stratified bootstrap intervals (Agarwal et al. 2021, arXiv 2108.13264)."""
 
 from collections.abc import Callable, Sequence
-from itertools import combinations
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-
-from cleanrl_utils.results.selection import Comparison
 
 RESAMPLES = 2000
 BLOCK = 2**18  # scores resampled at a time, which bounds the memory
 FEWEST_SEEDS = 3  # for an interval: on a typical environment
 FEWEST_RUNS = 5  # and over all environments
-Kind = Literal["training", "evaluation"]
 Scores = Sequence[np.ndarray]  # for each environment, the scores of its seeds along the last axis
 
 
@@ -81,13 +77,6 @@ def resampled_range(statistic: Callable[..., np.ndarray], *methods: Scores) -> n
     return np.percentile(np.concatenate(values), [2.5, 97.5], axis=0)
 
 
-def bootstrap(statistic: Callable[..., np.ndarray], *methods: Scores) -> tuple[float, float] | None:
-    if not all(map(has_enough_seeds, methods)):
-        return None
-    low, high = resampled_range(statistic, *methods)
-    return float(low), float(high)
-
-
 def usable_interval(estimate: Estimate) -> tuple[float, float] | None:
     """An interval of no width is not certainty: the resamples can only repeat the seeds that were run."""
     interval = estimate.interval
@@ -100,46 +89,6 @@ def interval_text(estimate: Estimate) -> str:
     return "needs more seeds: all resamples agree" if estimate.interval else "needs more seeds"
 
 
-def shared_cells(comparison: Comparison) -> tuple[list[str], list[str]]:
-    """The curves that have any run, and the environments that all of those have."""
-    cells = comparison.cells
-    labels = [label for label in comparison.labels if any((env_id, label) in cells for env_id in comparison.env_ids)]
-    return labels, [env_id for env_id in comparison.env_ids if all((env_id, label) in cells for label in labels)]
-
-
-def normalized_scores(comparison: Comparison, kind: Kind) -> dict[str, list[np.ndarray]]:
-    """Each curve's scores on the shared environments, from 0 to 1. Empty if a run lacks this kind of score."""
-    labels, env_ids = shared_cells(comparison)
-    scores: dict[str, list[np.ndarray]] = {}
-    for env_id in env_ids:
-        cells = [comparison.cells[env_id, label] for label in labels]
-        raw = [np.array([c.score if kind == "training" else c.evaluation for c in curves], float) for curves in cells]
-        if np.isnan(pooled := np.concatenate(raw)).any():
-            return {}
-        low, high = comparison.targets.get(env_id, (pooled.min(), pooled.max()))
-        for label, values in zip(labels, raw):
-            scaled = (values - low) / (high - low) if high != low else np.full(len(values), 0.5)
-            scores.setdefault(label, []).append(scaled)
-    return scores
-
-
 def estimate(name: str, label: str, statistic: Callable[..., np.ndarray], *methods: Scores) -> Estimate:
-    return Estimate(name, label, float(statistic(*methods)), bootstrap(statistic, *methods))
-
-
-def summaries(scores: dict[str, list[np.ndarray]]) -> list[Estimate]:
-    return [estimate(name, label, SUMMARIES[name], values) for name in SUMMARIES for label, values in scores.items()]
-
-
-def aggregate(comparison: Comparison, kind: Kind) -> list[Estimate]:
-    """Estimates over the environments that every curve has."""
-    scores = normalized_scores(comparison, kind)
-    labels = list(scores)
-    estimates = [estimate("interquartile mean", label, interquartile_mean, scores[label]) for label in labels]
-    for old, new in combinations(labels, 2):
-        if len(labels) <= 4 or old == labels[0]:  # many curves are each set against the first alone
-            pair = scores[new], scores[old]
-            estimates.append(
-                estimate("probability of improvement", f"{new} over {old}", probability_of_improvement, *pair)
-            )
-    return estimates
+    interval = tuple(resampled_range(statistic, *methods).tolist()) if all(map(has_enough_seeds, methods)) else None
+    return Estimate(name, label, float(statistic(*methods)), interval)

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 
 from cleanrl_utils.base.markup import latex_text
-from cleanrl_utils.results.aggregates import Estimate, Kind, usable_interval
+from cleanrl_utils.results.aggregates import Estimate, usable_interval
 from cleanrl_utils.results.look import DOLLAR, LookArgs
 from cleanrl_utils.results.ranking import Ranking
-from cleanrl_utils.results.selection import Comparison
-from cleanrl_utils.results.tables import kinds_of, plus_minus, scores_of, spread_of
+from cleanrl_utils.results.selection import Comparison, Kind
+from cleanrl_utils.results.tables import plus_minus, spread_of
 
 STALE = r"$^\dagger$"
 
@@ -24,7 +24,7 @@ def _label(text: str, look: LookArgs) -> str:
 
 
 def _score(comparison: Comparison, env_id: str, label: str, kind: Kind, with_count: bool) -> str:
-    if not (scores := scores_of(comparison, env_id, label, kind)):
+    if not (scores := comparison.scores(env_id, label, kind)):
         return "--"
     figures = plus_minus(*spread_of(scores)).replace("±", r"\pm")
     figures = re.sub(r"e([-+]\d+)", lambda match: rf" \times 10^{{{int(match[1])}}}", figures)
@@ -45,8 +45,8 @@ def _row(cells: Sequence[str]) -> str:
 
 def latex_table(comparison: Comparison, ranking: Ranking, look: LookArgs) -> str:
     labels = comparison.labels
-    kinds = kinds_of(comparison)
-    counts = {len(scores_of(comparison, *cell, kind)) for cell in comparison.cells for kind in kinds} - {0}
+    kinds = comparison.kinds
+    counts = {len(comparison.scores(*cell, kind)) for cell in comparison.cells for kind in kinds} - {0}
 
     def first_cells(name: str, kind: str) -> list[str]:
         return [name, kind] if len(kinds) > 1 else [name]
@@ -72,7 +72,6 @@ def latex_table(comparison: Comparison, ranking: Ranking, look: LookArgs) -> str
     if any(comparison.is_stale(*cell) for cell in comparison.cells):
         footnotes.append(f"{STALE}Stale: the last 100 episodes are mostly from earlier in training.")
     lines.append(r"\bottomrule")
-    lines += [
-        _row([rf"\multicolumn{{{len(header) + len(labels)}}}{{l}}{{\footnotesize {text}}}"]) for text in footnotes
-    ]
+    width = len(header) + len(labels)
+    lines += [_row([rf"\multicolumn{{{width}}}{{l}}{{\footnotesize {text}}}"]) for text in footnotes]
     return "\n".join([r"% Needs \usepackage{booktabs}.", *lines, r"\end{tabular}", ""])

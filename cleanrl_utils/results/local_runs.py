@@ -10,13 +10,14 @@ from typing import Any
 
 from cleanrl_utils.base.errors import UsageError
 from cleanrl_utils.base.files import read_json
-from cleanrl_utils.results.records import Curve, Record, make_curve
+from cleanrl_utils.results.records import RETURN, Record, Rows
 from cleanrl_utils.store.events import FINAL_RETURNS, event_files, read_events
+from cleanrl_utils.store.migrate import complete_summary
 
 
-def read_rows(folder: Path, metric: str) -> list[tuple[float, float, float]]:
+def read_rows(folder: Path, metric: str) -> Rows:
     """Each event file's clock starts where the one before it stopped, so a pause before a resume does not count."""
-    rows: list[tuple[float, float, float]] = []
+    rows: Rows = []
     for path in event_files(folder):
         origin = None
         for _, event in read_events(path, metric.encode()):
@@ -26,10 +27,6 @@ def read_rows(folder: Path, metric: str) -> list[tuple[float, float, float]]:
                 if value.tag == metric and value.HasField("simple_value"):
                     rows.append((event.step, event.wall_time - origin, value.simple_value))
     return rows
-
-
-def _read_curve(folder: Path, end: int, metric: str) -> Curve | None:
-    return make_curve(read_rows(folder, metric), metric, end)
 
 
 def _list_metrics(folder: Path) -> set[str]:
@@ -52,13 +49,12 @@ def _upstream_config(folder: Path, root: Path) -> dict[str, Any]:
 
 def _upstream_progress(folder: Path, config: dict[str, Any]) -> tuple[str, int]:
     """These folders have no status, so a run is finished if it came within a batch of its total."""
-    rows = read_rows(folder, "charts/SPS") or read_rows(folder, "charts/episodic_return")
+    rows = read_rows(folder, "charts/SPS") or read_rows(folder, RETURN)
     steps = int(rows[-1][0]) if rows else 0
     try:
         total = float(config.get("total_timesteps", steps))
-        batch = float(config.get("batch_size", 0)) or float(config.get("num_envs", 1)) * float(
-            config.get("num_steps", 0)
-        )
+        rollout = float(config.get("num_envs", 1)) * float(config.get("num_steps", 0))
+        batch = float(config.get("batch_size", 0)) or rollout
     except ValueError:
         return "unfinished", steps
     return "finished" if steps > total - max(batch, 0.01 * total) else "unfinished", steps
@@ -80,9 +76,8 @@ def read_run(folder: Path, root: Path) -> Record | None:
     stamp = folder.name.rpartition("__")[2]
     created = float(stamp) if stamp.isdigit() else folder.stat().st_mtime
     tags = config["tags"] if isinstance(config.get("tags"), list) else []
-    readers = partial(_read_curve, folder, steps), partial(_list_metrics, folder)
-    copies = sorted(folder.glob("*.py"), key=lambda path: (len(path.name), path.name))
-    return Record(str(folder), config, tags, status, steps, created, *readers, summary, copies)
+    readers = partial(read_rows, folder), partial(_list_metrics, folder)
+    return Record(str(folder), config, tags, status, steps, created, complete_summary(summary, folder), *readers)
 
 
 def runs_in(folders: Iterable[str], notes: list[str]) -> list[Record]:

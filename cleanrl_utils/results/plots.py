@@ -17,7 +17,7 @@ from cleanrl_utils.results.look import LookArgs, line_style
 from cleanrl_utils.results.records import CURVE_POINTS, Curve
 from cleanrl_utils.results.reference import Reference
 from cleanrl_utils.results.selection import Comparison
-from cleanrl_utils.results.tables import scores_of, to_csv
+from cleanrl_utils.results.tables import to_csv
 
 PANEL = 3.4, 2.6  # inches
 MANY_PANELS = 12
@@ -94,15 +94,14 @@ def _draw_curve(axes: Any, curves: Sequence[Curve], axis: str, look: LookArgs, s
     axes.plot(line.x, line.mean, marker="o" if len(line.x) == 1 else None, **style)
     if line.edges is not None:
         axes.fill_between(line.x, *line.edges, color=style["color"], alpha=0.18, linewidth=0)
-    end = np.mean([_end_of(curve, axis) for curve in curves])
+    ends = [_end_of(curve, axis) for curve in curves]
     shortest = min(curve.steps[-1] for curve in curves)
-    if end <= line.x[-1] or shortest > 0.9 * max(_end_of(curve, "steps") for curve in curves):
+    if np.mean(ends) <= line.x[-1] or shortest > 0.9 * max(_end_of(curve, "steps") for curve in curves):
         return set()
     # Some seed ended no more episodes, or stopped early. It keeps its last value, and the others go on.
-    rest = np.linspace(line.x[-1], max(_end_of(curve, axis) for curve in curves), CURVE_POINTS // 4)
-    axes.plot(
-        rest, _values_on(rest, curves, axis, look).mean(0), **MARKS["last value held"] | {"color": style["color"]}
-    )
+    rest = np.linspace(line.x[-1], max(ends), CURVE_POINTS // 4)
+    held = _values_on(rest, curves, axis, look).mean(0)
+    axes.plot(rest, held, **MARKS["last value held"] | {"color": style["color"]})
     return {"last value held"}
 
 
@@ -120,7 +119,7 @@ def _draw_panel(
         curves = comparison.cells[env_id, label]
         style = line_style(index)
         marks |= _draw_curve(axes, curves, axis, look, style)
-        if has_stale and (evaluations := scores_of(comparison, env_id, label, "evaluation")):
+        if has_stale and (evaluations := comparison.scores(env_id, label, "evaluation")):
             end = np.mean([_end_of(curve, axis) for curve in curves])
             axes.plot(end, np.mean(evaluations), clip_on=False, **MARKS["final evaluation"] | {"color": style["color"]})
             marks.add("final evaluation")

@@ -1,14 +1,10 @@
 """What a comparison knows of one run, wherever it came from."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-
-from cleanrl_utils.base.sources import digest
 
 CURVE_POINTS = 100
 PER_EPISODE = ("episodic_return", "episodic_length", "success_rate")
@@ -19,6 +15,7 @@ TRAIN_RETURN = "charts/train_return"  # ours: a running mean that does not favou
 EVALUATIONS = {RETURN: "eval_return", "charts/success_rate": "eval_success_rate"}  # each metric's key in a summary
 TRAINING_SCORES = {RETURN: "train_return", "charts/success_rate": "success_rate"}
 EARLY_STOPS = ("target_return", "max_seconds", "callback")
+Rows = list[tuple[float, float, float]]  # (step, seconds, value), in the order logged
 
 
 @dataclass
@@ -34,7 +31,7 @@ class Curve:
     evaluation: float | None = None  # the final evaluation's counterpart of the score
 
 
-def standing_rows(rows: list[tuple[float, float, float]]) -> np.ndarray:
+def standing_rows(rows: Rows) -> np.ndarray:
     """The columns of the rows that count. Where the step goes back, a run was resumed, and lost what came after."""
     columns = np.array(rows, np.float64).reshape(-1, 3).T
     steps = columns[0]
@@ -69,8 +66,8 @@ def is_stale(steps: np.ndarray, values: np.ndarray, end: float) -> bool:
     return bool(abs(recent.mean() - scored.mean()) > max(noise, 0.1 * abs(scored.mean())))
 
 
-def make_curve(rows: list[tuple[float, float, float]], metric: str, end: int = 0) -> Curve | None:
-    """From (step, seconds, value) rows in the order logged. The score is the last value, or the last 100 episodes'."""
+def make_curve(rows: Rows, metric: str, end: int = 0) -> Curve | None:
+    """The score is the last value, or the mean of the last 100 episodes."""
     if not rows:
         return None
     steps, seconds, values = standing_rows(rows)
@@ -98,18 +95,14 @@ class Record:
     status: str  # finished, failed, interrupted or unfinished
     steps: int  # how far it got
     created: float
-    read_curve: Callable[[str], Curve | None]
+    summary: dict[str, Any]
+    read_rows: Callable[[str], Rows]
     list_metrics: Callable[[], set[str]]
-    summary: dict[str, Any] = field(default_factory=dict)
-    script_copies: Sequence[Path] = ()  # in its folder
 
-    @cached_property
+    @property
     def code(self) -> str | None:
         """The first digits of its script's digest. If a resume ran another version, each one's, joined by +."""
-        hashes = self.summary.get("code_sha256")
-        if not hashes and (not self.summary.get("script_sha256") or len(self.script_copies) > 1):
-            hashes = "+".join(dict.fromkeys(digest([copy]) or "" for copy in self.script_copies))
-        return _shortened(hashes or self.summary.get("script_sha256"))
+        return _shortened(self.summary.get("code_sha256"))
 
     @property
     def env_code(self) -> str | None:
@@ -137,12 +130,20 @@ class Record:
         value = self.summary.get(key)
         return float(value) if isinstance(value, int | float) and np.isfinite(value) else None
 
+    def columns(self, metric: str) -> np.ndarray:  # [step, seconds and value; points]
+        return standing_rows(self.read_rows(metric))
+
+    def read_curve(self, metric: str) -> Curve | None:
+        return make_curve(self.read_rows(metric), metric, self.steps)
+
     def scored_curve(self, metric: str) -> Curve | None:
         """A finished run's own score counts, since the events give episodes as they ended, and so short ones first."""
         if (curve := self.read_curve(metric)) is None:
             return None
-        curve = replace(curve, evaluation=self.number(EVALUATIONS.get(metric, "")))
-        if self.status != "finished" or (key := TRAINING_SCORES.get(metric, "")) not in self.summary:
-            return curve
-        score = self.number(key)
-        return replace(curve, stale=True) if score is None else replace(curve, score=score)
+        curve.evaluation = self.number(EVALUATIONS.get(metric, ""))
+        if self.status == "finished" and (key := TRAINING_SCORES.get(metric, "")) in self.summary:
+            if (score := self.number(key)) is None:
+                curve.stale = True
+            else:
+                curve.score = score
+        return curve

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +19,8 @@ class Reference(NamedTuple):
     env_id: str
     source: str
     score: float
-    spread: float | None
-    steps: float | None
+    spread: float | None = None
+    steps: float | None = None
 
 
 def read_references(path: str) -> list[Reference]:
@@ -30,9 +31,7 @@ def read_references(path: str) -> list[Reference]:
         header = text.partition("\n")[0]
         delimiter = max(",;\t", key=header.count)
         reader = csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter)
-        reader.fieldnames = [
-            name.strip().lower().replace(" ", "_").replace("-", "_") for name in reader.fieldnames or ()
-        ]
+        reader.fieldnames = [re.sub("[ -]", "_", name.strip().lower()) for name in reader.fieldnames or ()]
         rows = [(reader.line_num, row) for row in reader]
     except (OSError, UnicodeError, csv.Error) as error:
         raise UsageError(f"--reference {path} cannot be read ({error}). It must be a CSV file in UTF-8.") from None
@@ -50,11 +49,9 @@ def read_references(path: str) -> list[Reference]:
                 f"--reference {path}, line {line}: {column} is {text}, which is ambiguous: the point may separate "
                 f"thousands. Write {whole} if it does, and {text}0 if it does not."
             )
-        try:
+        with suppress(ValueError):
             if math.isfinite(value := float(text.replace("\N{MINUS SIGN}", "-"))):  # as copied from a paper
                 return value
-        except ValueError:
-            pass
         raise UsageError(f"--reference {path}, line {line}: {column} is {text!r}. Write a number such as -1234.5.")
 
     references = []
@@ -63,9 +60,7 @@ def read_references(path: str) -> list[Reference]:
             raise UsageError(f"--reference {path}, line {line} has more cells than the first row. Quote its commas.")
         cells = {name: (text or "").strip() for name, text in row.items()}
         if any(cells.values()):
-            spread, steps = (
-                number(line, name, cells[name]) if cells.get(name) else None for name in ("spread", "steps")
-            )
+            given = {name: number(line, name, cells[name]) for name in ("spread", "steps") if cells.get(name)}
             score = number(line, "score", cells["score"])
-            references.append(Reference(cells["env_id"], cells.get("source") or "published", score, spread, steps))
+            references.append(Reference(cells["env_id"], cells.get("source") or "published", score, **given))
     return references

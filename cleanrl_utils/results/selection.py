@@ -3,16 +3,18 @@
 import json
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
 from urllib.parse import unquote
 
-from cleanrl_utils.base.errors import UsageError
+from cleanrl_utils.base.errors import UsageError, did_you_mean
 from cleanrl_utils.results import settings
 from cleanrl_utils.results.records import Curve, Record
 from cleanrl_utils.results.settings import Group, grouped, plain
 
 SHORTER = 0.95  # a run with under this share of the longest one's steps is shorter; batch sizes explain the rest
+Kind = Literal["training", "evaluation"]
 
 
 @dataclass
@@ -21,12 +23,17 @@ class Comparison:
     env_ids: list[str]
     cells: dict[tuple[str, str], list[Curve]]  # (env_id, label) -> a curve for each seed; no key if there is none
     metric: str
-    notes: list[str] = field(default_factory=list)
     targets: dict[str, tuple[float, float]] = field(default_factory=dict)  # env_id -> the scores that count as 0 and 1
 
     @property
-    def has_evaluations(self) -> bool:
-        return any(curve.evaluation is not None for curves in self.cells.values() for curve in curves)
+    def kinds(self) -> list[Kind]:
+        has_evaluations = any(self.scores(*cell, "evaluation") for cell in self.cells)
+        return ["training", "evaluation"] if has_evaluations else ["training"]
+
+    def scores(self, env_id: str, label: str, kind: Kind) -> list[float]:
+        curves = self.cells.get((env_id, label), ())
+        values = (curve.score if kind == "training" else curve.evaluation for curve in curves)
+        return [value for value in values if value is not None]
 
     def is_stale(self, env_id: str, label: str) -> bool:
         return any(curve.stale for curve in self.cells.get((env_id, label), ()))
@@ -56,7 +63,9 @@ def apply_filter(text: str, records: Sequence[Record]) -> tuple[str, list[Record
             found = [tag for record in chosen for tag in record.tags]
             chosen = [record for record in chosen if value in record.tags]
         elif found := [spelling for record in chosen for spelling in settings.spellings(record, key)]:
-            wanted = {value, plain(_json_or_text(value))}
+            wanted = {value, plain(value)}
+            with suppress(ValueError):
+                wanted.add(plain(json.loads(value)))
             chosen = [record for record in chosen if wanted & settings.spellings(record, key)]
         else:
             keys = _listing(key for record in chosen for key in record.config)
@@ -66,11 +75,11 @@ def apply_filter(text: str, records: Sequence[Record]) -> tuple[str, list[Record
     return label, chosen
 
 
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
+def environments_of(records: Iterable[Record], asked_for: Sequence[str]) -> list[str]:
+    present = sorted({record.env_id for record in records})
+    if present and asked_for and set(asked_for).isdisjoint(present):
+        raise UsageError(f"no run is on {', '.join(asked_for)}. The environments are: {', '.join(present)}.")
+    return present
 
 
 def choose_groups(
@@ -78,7 +87,10 @@ def choose_groups(
 ) -> list[Group]:
     """A curve for each filter or else each name, split wherever it would mix settings on the environments shown."""
     settings.infer_automatic(records, notes)
-    ignore = settings.checked_keys(ignore, records)
+    known = {*settings.CODES, *(key for record in records for key in record.config)}
+    ignore = [name.replace("-", "_") for name in ignore]
+    if unknown := [key for key in ignore if key not in known]:
+        raise UsageError(f"--ignore {unknown[0]}: no run has that key.{did_you_mean(unknown[0], known)}")
 
     def shown(runs: Sequence[Record]) -> list[Record]:
         return [run for run in runs if run.env_id in env_ids] or list(runs)
@@ -128,7 +140,8 @@ def _mixture_notes(label: str, runs: Sequence[Record]) -> list[str]:
     for env_id, same_env in grouped(runs, lambda run: run.env_id).items():
         if keys := settings.differing(same_env):
             notes.append(f"{label} on {env_id} averages runs that differ in {', '.join(keys)}.")
-        if keys := settings.partly_known(same_env):
+        known = settings.setting_keys(same_env)
+        if keys := [key for key in known if any(settings.setting(run, key) is None for run in same_env)]:
             notes.append(f"{label} on {env_id} averages runs that may differ in {', '.join(keys)}: some do not say.")
     codes = {run.code for run in runs if run.code}
     if len(codes) > 1:
@@ -161,15 +174,14 @@ def _doubts(comparison: Comparison, env_id: str, cells: dict[str, list[Record]])
     return notes
 
 
-def build_comparison(groups: Sequence[Group], env_ids: Sequence[str], metric: str, unfinished: bool) -> Comparison:
+def build_comparison(
+    groups: Sequence[Group], env_ids: Sequence[str], metric: str, unfinished: bool, notes: list[str]
+) -> Comparison:
     labels, records = [label for label, _ in groups], [record for _, runs in groups for record in runs]
     if len(set(labels)) < len(labels):
         raise UsageError("two filters have one label. Give each its own with &cl=Label.")
-    present = sorted({record.env_id for record in records})
-    if env_ids and not set(env_ids) & set(present):
-        raise UsageError(f"no run is on {', '.join(env_ids)}. The environments are: {', '.join(present)}.")
+    present = environments_of(records, env_ids)
     comparison = Comparison(labels, list(dict.fromkeys(env_ids)) or present, {}, metric)
-    notes = comparison.notes
     by_env = {label: grouped(runs, lambda record: record.env_id) for label, runs in groups}
     used: dict[str, list[Record]] = {label: [] for label in labels}
     for env_id in comparison.env_ids:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
-from cleanrl_utils.base.errors import UsageError, did_you_mean
 from cleanrl_utils.config.run_args import BOOKKEEPING
 from cleanrl_utils.results.records import Record
 from cleanrl_utils.store.migrate import BEFORE_THE_FLAG, HAD_A_RULE
@@ -67,20 +66,15 @@ def spellings(record: Record, key: str) -> set[str]:
     return set() if (value := setting(record, key)) is None else {value}
 
 
-def checked_keys(names: Sequence[str], records: Sequence[Record]) -> list[str]:
-    known = {*CODES, *(key for record in records for key in record.config)}
-    keys = [name.replace("-", "_") for name in names]
-    for key in keys:
-        if key not in known:
-            raise UsageError(f"--ignore {key}: no run has that key.{did_you_mean(key, known)}")
-    return keys
-
-
 def _sweeps_length(records: Sequence[Record]) -> bool:
     """Whether the launcher ran the same seeds for several lengths. Other short runs are trials, and are left out."""
     lengths = grouped(records, lambda record: setting(record, "total_timesteps")).values()
     seeds = {frozenset(run.seed for run in runs) for runs in lengths}
     return len(seeds) == 1 and all(record.summary.get("job_id") for record in records)
+
+
+def setting_keys(records: Iterable[Record]) -> list[str]:
+    return list(dict.fromkeys(key for run in records for key in run.config if key not in NOT_SETTINGS))
 
 
 def varies(records: Iterable[Record], key: str) -> bool:
@@ -97,16 +91,9 @@ def differing(records: Sequence[Record], ignore: Collection[str] = ()) -> list[s
     """The keys in which runs on one environment differ."""
     keys = []
     for runs in grouped(records, lambda record: record.env_id).values():
-        known = dict.fromkeys(key for run in runs for key in run.config if key not in NOT_SETTINGS)
-        candidates = [*known, "exp_name", *(["total_timesteps"] if _sweeps_length(runs) else []), "code"]
+        candidates = [*setting_keys(runs), "exp_name", *(["total_timesteps"] if _sweeps_length(runs) else []), "code"]
         keys += [key for key in candidates if varies(runs, key)] + ["env_code"] * env_was_edited(runs)
     return sorted((key for key in dict.fromkeys(keys) if key not in ignore), key=lambda key: key in CODES)
-
-
-def partly_known(records: Sequence[Record]) -> list[str]:
-    """The keys that only some of these runs have a value for."""
-    keys = dict.fromkeys(key for run in records for key in run.config if key not in NOT_SETTINGS)
-    return [key for key in keys if any(setting(run, key) is None for run in records)]
 
 
 def natural_order(values: Iterable[str]) -> list[tuple[int, float, str]]:

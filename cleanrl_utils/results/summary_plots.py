@@ -1,6 +1,5 @@
 """The interval plot and the performance profile of Agarwal et al. 2021 (arXiv 2108.13264)."""
 
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from cleanrl_utils.results import aggregates
-from cleanrl_utils.results.aggregates import Estimate
 from cleanrl_utils.results.look import LookArgs, fitted, legend_layout, line_style, style_of
 from cleanrl_utils.results.ranking import Ranking
 
@@ -25,10 +23,8 @@ def _save(figure: Figure, path: Path, ranking: Ranking, look: LookArgs) -> None:
     figure.savefig(path, dpi=look.dpi or 110)
 
 
-def plot_intervals(
-    labels: Sequence[str], ranking: Ranking, estimates: Sequence[Estimate], path: Path, look: LookArgs
-) -> None:
-    """A panel for each statistic, and in it a bar for each curve. `labels` gives the curves their colours."""
+def plot_intervals(ranking: Ranking, path: Path, look: LookArgs) -> None:
+    """A panel for each statistic, and in it a bar for each curve."""
     width = look.size[0] if look.size else 9.0
     rows = {label: row for row, label in enumerate(ranking.scores)}
     texts = [fitted(label, 0.3 * width, look) for label in rows]
@@ -37,10 +33,10 @@ def plot_intervals(
     with mpl.rc_context(style_of(look)):
         figure = Figure((width, height), layout="constrained")
         panels = dict(zip(TITLES, figure.subplots(1, len(TITLES), sharey=True)))
-        for estimate in estimates:
+        for estimate in ranking.summaries:
             axes = panels[estimate.statistic]
             row = rows[estimate.label]
-            color = line_style(labels.index(estimate.label))["color"]
+            color = line_style(ranking.comparison.labels.index(estimate.label))["color"]
             if interval := aggregates.usable_interval(estimate):
                 axes.barh(row, interval[1] - interval[0], 0.6, interval[0], color=color, alpha=0.75)
                 axes.vlines(estimate.value, row - 0.3, row + 0.3, color="black", linewidth=1)
@@ -56,12 +52,13 @@ def plot_intervals(
             axes.tick_params(axis="y", length=0)
             axes.grid(False, axis="y")
             axes.spines["left"].set_visible(False)
-        caveat = "" if all(map(aggregates.usable_interval, estimates)) else " (a dot: too few seeds for an interval)"
-        figure.supxlabel(fitted(f"Normalised {ranking.score_name}{caveat}", width, look))
+        has_intervals = all(map(aggregates.usable_interval, ranking.summaries))
+        caveat = "" if has_intervals else " (a dot: too few seeds for an interval)"
+        figure.supxlabel(fitted(f"Normalised {ranking.name_of(ranking.kind)}{caveat}", width, look))
         _save(figure, path, ranking, look)
 
 
-def plot_profiles(labels: Sequence[str], ranking: Ranking, path: Path, look: LookArgs) -> None:
+def plot_profiles(ranking: Ranking, path: Path, look: LookArgs) -> None:
     """For each curve, the share of its runs that score above each threshold."""
     width = min(look.size[0], 6.0) if look.size else 6.0
     texts, columns, legend_height = legend_layout(list(ranking.scores) or [""], width, look)
@@ -74,14 +71,14 @@ def plot_profiles(labels: Sequence[str], ranking: Ranking, path: Path, look: Loo
         axes = figure.add_subplot()
         handles = []
         for label, scores in ranking.scores.items():
-            style = line_style(labels.index(label))
+            style = line_style(ranking.comparison.labels.index(label))
             handles += axes.step(thresholds, profile(scores), where="mid", **style)
             if aggregates.has_enough_seeds(scores):
                 low, high = aggregates.resampled_range(profile, scores)
                 axes.fill_between(thresholds, low, high, step="mid", color=style["color"], alpha=0.18, linewidth=0)
         has_bands = all(map(aggregates.has_enough_seeds, ranking.scores.values()))
         caveat = "" if has_bands else " (no band: too few seeds)"
-        axes.set_xlabel(fitted(f"Normalised {ranking.score_name}, τ{caveat}", 0.85 * width, look))
+        axes.set_xlabel(fitted(f"Normalised {ranking.name_of(ranking.kind)}, τ{caveat}", 0.85 * width, look))
         axes.set_ylabel("Share of runs with score > τ")
         axes.set_ylim(-0.03, 1.03)
         if handles:

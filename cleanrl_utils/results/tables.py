@@ -3,7 +3,6 @@
 import csv
 import io
 from collections.abc import Sequence
-from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,6 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from cleanrl_utils.base.markup import csv_text, markdown_text
-from cleanrl_utils.results.aggregates import Estimate, Kind, interval_text, usable_interval
 from cleanrl_utils.results.reference import Reference
 from cleanrl_utils.results.selection import Comparison
 
@@ -29,16 +27,6 @@ def spread_of(values: Sequence[float]) -> tuple[float, float | None]:
     return float(np.mean(values)), float(np.std(values, ddof=1)) if len(values) > 1 else None
 
 
-def scores_of(comparison: Comparison, env_id: str, label: str, kind: Kind) -> list[float]:
-    curves = comparison.cells.get((env_id, label), ())
-    values = (curve.score if kind == "training" else curve.evaluation for curve in curves)
-    return [value for value in values if value is not None]
-
-
-def kinds_of(comparison: Comparison) -> list[Kind]:
-    return ["training", "evaluation"] if comparison.has_evaluations else ["training"]
-
-
 def plus_minus(mean: float, std: float | None) -> str:
     style = ".1f" if abs(mean) >= 10 else ".3g"
     return f"{mean:{style}}" + ("" if std is None else f" ± {std:{style}}")
@@ -50,25 +38,17 @@ def score_cell(scores: Sequence[float], stale: bool = False) -> str:
 
 def score_table(comparison: Comparison) -> Table:
     """Where there are final evaluations, each environment has a second row for them."""
-    kinds = kinds_of(comparison)
+    kinds = comparison.kinds
     rows = []
     for env_id in comparison.env_ids:
         for kind in kinds:
             row = [env_id, kind] if len(kinds) > 1 else [env_id]
             for label in comparison.labels:
                 stale = kind == "training" and comparison.is_stale(env_id, label)
-                row.append(score_cell(scores_of(comparison, env_id, label, kind), stale))
+                row.append(score_cell(comparison.scores(env_id, label, kind), stale))
             rows.append(row)
     header = ["environment", "score"] if len(kinds) > 1 else ["environment"]
     return Table(f"{comparison.metric}: mean ± std over seeds", [*header, *comparison.labels], rows)
-
-
-def aggregate_table(
-    env_ids: Sequence[str], estimates: Sequence[Estimate], out_of: int, scores: str, scale: str
-) -> Table:
-    title = f"Across the {len(env_ids)} of {out_of} environments that every curve has ({scale})"
-    rows = [[each.statistic, each.label, f"{each.value:.3f}", interval_text(each)] for each in estimates]
-    return Table(f"{title}, by {scores}", ["statistic", "curve", "estimate", "95% interval"], rows)
 
 
 def reference_table(references: Sequence[Reference]) -> Table:
@@ -115,29 +95,10 @@ def scores_csv(comparison: Comparison, references: Sequence[Reference]) -> str:
     rows: list[Sequence[object]] = [header]
     for env_id in comparison.env_ids:
         for label in comparison.labels:
-            training = scores_of(comparison, env_id, label, "training")
-            evaluation = scores_of(comparison, env_id, label, "evaluation")
+            training = comparison.scores(env_id, label, "training")
+            evaluation = comparison.scores(env_id, label, "evaluation")
             status = "measured" if training else "missing"
             stale = comparison.is_stale(env_id, label) if training else None
             rows.append((env_id, label, *figures(training), status, *figures(evaluation), stale))
     rows += [(r.env_id, r.source, r.score, r.spread, None, "published", *figures(()), None) for r in references]
     return to_csv(rows)
-
-
-def _figures(estimate: Estimate | None) -> tuple[float | None, ...]:
-    return (estimate.value, *(usable_interval(estimate) or (None, None))) if estimate else (None, None, None)
-
-
-def aggregates_csv(estimates: Sequence[Estimate], evaluations: Sequence[Estimate], stale: bool) -> str:
-    """`estimates` are of the training scores. `evaluations` are the same ones of the final evaluations, if any."""
-    header = "statistic", "label", "estimate", "low", "high", "eval_estimate", "eval_low", "eval_high", "stale"
-    rows = [
-        (training.statistic, training.label, *_figures(training), *_figures(evaluation), stale)
-        for training, evaluation in zip_longest(estimates, evaluations)
-    ]
-    return to_csv([header, *rows])
-
-
-def intervals_csv(estimates: Sequence[Estimate], kind: Kind) -> str:
-    rows = [(estimate.statistic, estimate.label, kind, *_figures(estimate)) for estimate in estimates]
-    return to_csv([("statistic", "label", "score", "estimate", "low", "high"), *rows])

@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 from cleanrl_utils.base.errors import UsageError
 
 
 def checked_range(env_id: str, scores: Sequence[float | str]) -> tuple[float, float]:
-    try:
+    with suppress(TypeError, ValueError):
         low, high = map(float, scores)
         if math.isfinite(high - low) and low != high:
             return low, high
-    except (TypeError, ValueError):
-        pass
     raise UsageError(f"the target scores of {env_id} must be two different numbers, as in Pendulum-v1=-1200,-150.")
 
 

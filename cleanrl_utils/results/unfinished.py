@@ -1,9 +1,7 @@
 """What became of a run that has not finished, and how to go on with it."""
 
-import pickletools
 import shlex
 import time
-import zipfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,33 +37,14 @@ def status_of(run: Record) -> str:
     return "running" if _is_in_use(Path(run.name)) else "killed"
 
 
-def _script_in(checkpoint: Path) -> tuple[str, bool]:
-    """Its name, and whether it is one of ours. The pickle is only scanned, which runs nothing and needs no torch."""
-    found: dict[object, object] = {}
-    with zipfile.ZipFile(checkpoint) as archive:
-        data = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
-    key = None
-    for operation, argument, _ in pickletools.genops(data):
-        if key == "config":  # both come before it
-            break
-        if not operation.name.endswith("PUT"):
-            found[key] = operation.name if argument is None else argument
-            key = argument
-    return str(found["script"]), found.get("script_is_builtin") != "NEWFALSE"
-
-
 def resume_command(run: Record) -> str | None:
-    """With the folder's present path. Older summaries have no command, but their checkpoints name the script."""
-    checkpoint = Path(run.name, "checkpoint.pt")
-    if not checkpoint.is_file():
+    """With the folder's present path."""
+    stored = run.summary.get("resume_command")
+    if not stored or not Path(run.name, "checkpoint.pt").is_file():
         return None
-    with suppress(OSError, ValueError, KeyError, StopIteration, zipfile.BadZipFile):
-        if not (stored := run.summary.get("resume_command")):
-            script, is_ours = _script_in(checkpoint)
-            words = ["-m", f"cleanrl.{script}"] if is_ours else [str(Path(run.name, f"{script}.py"))]
-            return shell_line(["python", *words, "--resume", run.name])
-        if stored.startswith("train("):  # its environment was defined in the program that trained it
-            return f"train(Args(resume={run.name!r}), env=...)"
+    if stored.startswith("train("):  # its environment was defined in the program that trained it
+        return f"train(Args(resume={run.name!r}), env=...)"
+    with suppress(ValueError):
         words = shlex.split(stored)
         words[words.index("--resume") + 1] = run.name
         return shell_line(words)

@@ -1,11 +1,16 @@
-"""The one door for stored data: whatever an older checkpoint or config lacks is filled in here, as it is loaded."""
+"""The one door for stored data: whatever an older checkpoint, config or summary lacks is filled in here."""
 
 import math
+import pickletools
 import re
+import shlex
+import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from cleanrl_utils.base.sources import digest
 from cleanrl_utils.config.flags import convert, field_types
 from cleanrl_utils.config.rules import Before, rules_of_kind
 
@@ -53,6 +58,38 @@ def was_automatic(config: Mapping[str, Any]) -> set[str]:
 
 def may_have_been_automatic(config: Mapping[str, Any], name: str) -> bool:
     return not _records_automatic(config) or name in was_automatic(config)
+
+
+# Summaries
+
+
+def _script_in(checkpoint: Path) -> tuple[str, bool]:
+    """Its name, and whether it is one of ours. The pickle is only scanned, which runs nothing and needs no torch."""
+    found: dict[object, object] = {}
+    with zipfile.ZipFile(checkpoint) as archive:
+        data = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
+    key = None
+    for operation, argument, _ in pickletools.genops(data):
+        if key == "config":  # both come before it
+            break
+        if not operation.name.endswith("PUT"):
+            found[key] = operation.name if argument is None else argument
+            key = argument
+    return str(found["script"]), found.get("script_is_builtin") != "NEWFALSE"
+
+
+def complete_summary(summary: dict[str, Any], folder: Path | None = None) -> dict[str, Any]:
+    """With the hashes of the run's script and, if it is unfinished, the command that resumes it. W&B has no folder."""
+    if not summary.get("code_sha256"):
+        copies = sorted(folder.glob("*.py"), key=lambda path: (len(path.name), path.name)) if folder else []
+        hashes = "+".join(dict.fromkeys(digest([copy]) or "" for copy in copies))
+        summary["code_sha256"] = hashes if len(copies) > 1 else summary.get("script_sha256") or hashes
+    if folder and summary.get("status") != "finished" and not summary.get("resume_command"):
+        with suppress(OSError, ValueError, KeyError, StopIteration, zipfile.BadZipFile):
+            script, is_ours = _script_in(folder / "checkpoint.pt")
+            words = ["-m", f"cleanrl.{script}"] if is_ours else [str(folder / f"{script}.py")]
+            summary["resume_command"] = shlex.join(["python", *words, "--resume", str(folder)])
+    return summary
 
 
 # Checkpoints

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cleanrl_utils.base.errors import UsageError
-from cleanrl_utils.results.local_runs import read_rows, read_run
-from cleanrl_utils.results.records import PER_EPISODE, RETURN, TRAIN_RETURN, has_dried_up, standing_rows
+from cleanrl_utils.results.local_runs import read_run
+from cleanrl_utils.results.records import PER_EPISODE, RETURN, TRAIN_RETURN, has_dried_up
 from cleanrl_utils.store.events import FINAL_RETURNS
 from cleanrl_utils.sweep.job import Job
 
@@ -42,7 +42,7 @@ class Objective:
         folder = job.run_folder()
         if folder is None or not (run := read_run(folder, folder)):
             return Reading([], math.nan)
-        rows = cache(lambda tag: standing_rows(read_rows(folder, tag)))
+        rows = cache(run.columns)
         course = self.metric
         if course in (FINAL_RETURNS, "eval/mean_return", RETURN):
             course = TRAIN_RETURN if "train_return" in run.summary else RETURN

@@ -172,7 +172,9 @@ def test_labels_stay_text():
     assert r">_x|$\frac$ &lt;b&gt;[red]</text>" in Path("compare.svg").read_text("utf-8")
 
 
-def test_published_scores_stand_beside_ours():
+def test_published_scores_stand_beside_ours(monkeypatch):
+    for name in ("plot_intervals", "plot_profiles"):  # they show no published score
+        monkeypatch.setattr(command, name, lambda *_: None)
     write_run("a", "One", 1, 10)
     Path("published.csv").write_bytes(
         "\ufeffEnv ID;source;score;steps\r\nOne;=paper;12.5;1e3\r\n;;;\r\nTwo;x;1;\r\n".encode()
@@ -207,7 +209,7 @@ def test_the_statistics_match_scipy(seed):
         samples = sum(methods, [])
         assert ours(*methods) == pytest.approx(theirs(*samples))
         interval = stats.bootstrap(samples, theirs, method="percentile", n_resamples=5000, rng=rng).confidence_interval
-        assert aggregates.bootstrap(ours, *methods) == pytest.approx(
+        assert aggregates.estimate("", "", ours, *methods).interval == pytest.approx(
             tuple(interval), abs=0.08 * (interval[1] - interval[0])
         )
 

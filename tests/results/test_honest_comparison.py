@@ -149,7 +149,7 @@ def test_linked_run_folders_are_read_once(capsys):
 def test_the_statistics_of_many_seeds_take_little_memory():
     first, second = np.random.default_rng(0).normal(size=(2, 1, 750))
     tracemalloc.start()
-    low, high = aggregates.bootstrap(aggregates.probability_of_improvement, first, second)
+    low, high = aggregates.estimate("", "", aggregates.probability_of_improvement, first, second).interval
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 30e6 and low < stats.mannwhitneyu(first[0], second[0])[0] / 750**2 < high
