@@ -7,7 +7,6 @@ import math
 import shutil
 import subprocess
 import sys
-import uuid
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -24,9 +23,9 @@ from cleanrl_utils.sweep.history import code_warnings, is_done
 from cleanrl_utils.sweep.job import Job, Settings, search_path
 from cleanrl_utils.sweep.local import run_locally
 from cleanrl_utils.sweep.resources import job_resources
-from cleanrl_utils.sweep.slurm import check_slurm, max_array_size, run_on_slurm
+from cleanrl_utils.sweep.slurm import check_slurm, run_on_slurm
 from cleanrl_utils.sweep.suites import CLASSIC_DISCRETE, SUITES
-from cleanrl_utils.sweep.template import fill_template, submit_script, template_arrays
+from cleanrl_utils.sweep.template import use_template
 from cleanrl_utils.sweep.view import report
 
 MOST_JOBS = 100_000
@@ -114,9 +113,9 @@ def make_jobs(args: Args) -> list[Job]:
         )
     folder = Path(args.log_dir).expanduser().absolute()
     return [
-        Job(arm.command, env_id, seed, folder, arm.label)
-        for arm in make_arms(commands, axes)
-        for env_id in _env_ids(args, arm.command)
+        Job(command, env_id, seed, folder, label)
+        for label, command in make_arms(commands, axes)
+        for env_id in _env_ids(args, command)
         for seed in range(args.start_seed, args.start_seed + args.num_seeds)
     ]
 
@@ -138,8 +137,7 @@ def slurm_resources(args: Args) -> dict[str, Any]:
     )
 
 
-def use_template(args: Args, jobs: list[Job], tags: list[str]) -> None:
-    assert args.slurm_template_path is not None
+def _run_template(template: str, args: Args, jobs: list[Job], tags: list[str]) -> None:
     gpus, cpus = args.slurm_gpus or args.slurm_gpus_per_task or 0, args.slurm_total_cpus or args.slurm_cpus
     resources = {
         "gpus_per_task": str(gpus),
@@ -147,23 +145,7 @@ def use_template(args: Args, jobs: list[Job], tags: list[str]) -> None:
         "ntasks": str(args.slurm_ntasks),
         "nodes": f"#SBATCH --nodes={args.slurm_nodes}" if args.slurm_nodes else "",
     }
-    previous = None
-    for array in template_arrays(jobs, max_array_size()):
-        script = fill_template(args.slurm_template_path, array, args.workers, resources)
-        path = Path("slurm", f"{uuid.uuid4().hex[:12]}.slurm")
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(script, encoding="utf-8")
-        say(f"Wrote {path}")
-        if args.workers:
-            if not shutil.which("sbatch"):
-                raise UsageError(f"sbatch is not on the PATH. Submit {path} from a Slurm login node.")
-            previous = submit_script(path, Settings(max(1, (cpus or 1) // args.slurm_ntasks), tags), after=previous)
-
-
-def _check_programs(jobs: list[Job]) -> None:
-    for program in dict.fromkeys(job.command[0] for job in jobs):
-        if not shutil.which(program, path=search_path()):
-            raise UsageError(f"--command starts with {program}, which is no program here. No shell reads it.")
+    use_template(template, jobs, args.workers, resources, Settings(max(1, (cpus or 1) // args.slurm_ntasks), tags))
 
 
 def _jobs_left(jobs: list[Job], tags: list[str], log_dir: str) -> list[Job]:
@@ -185,13 +167,13 @@ def launch(args: Args) -> bool:
         say("\n".join(shell_line(job.argv) for job in jobs))
         warn("These commands were not run. To run them, give --workers 1 or more.")
     if args.slurm_template_path:
-        use_template(args, jobs, tags)
+        _run_template(args.slurm_template_path, args, jobs, tags)
     if args.workers == 0 or args.slurm_template_path:
         return True
     if args.executor == "slurm":
         check_slurm()
-    else:
-        _check_programs(jobs)
+    elif missing := [name for name in {job.command[0] for job in jobs} if not shutil.which(name, path=search_path())]:
+        raise UsageError(f"--command starts with {missing[0]}, which is no program here. No shell reads it.")
     try:
         jobs[0].folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

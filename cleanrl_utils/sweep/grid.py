@@ -3,21 +3,16 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
-from typing import NamedTuple
 
 from cleanrl_utils.base.errors import UsageError
 
 SET_ELSEWHERE = {"env-id": "--env-ids", "seed": "--start-seed and --num-seeds"}
+Words = tuple[str, ...]
 
 
-class Arm(NamedTuple):
-    label: str  # what sets it apart from the others; empty if there are no others
-    command: tuple[str, ...]
-
-
-def split_words(text: str, flag: str) -> tuple[str, ...]:
+def split_words(text: str, flag: str) -> Words:
     """As a shell would, except that on Windows a backslash is part of a path."""
     lexer = shlex.shlex(text.replace("\\\n", " "), posix=True)
     lexer.whitespace_split = True
@@ -44,7 +39,7 @@ def split_values(text: str) -> list[str]:
     return list(dict.fromkeys(value.strip() for value in values))
 
 
-def value_words(value: str) -> tuple[str, ...]:
+def value_words(value: str) -> Words:
     """A list is several words, and anything else is one."""
     if value[0] in "[(":
         return tuple(value[1:-1].replace(",", " ").split())
@@ -68,13 +63,12 @@ def read_axes(entries: Sequence[str], flag: str) -> dict[str, list[str]]:
     return axes
 
 
-def make_arms(commands: Sequence[tuple[str, ...]], axes: Mapping[str, Sequence[str]]) -> list[Arm]:
-    arms = []
+def make_arms(commands: Sequence[Words], axes: Mapping[str, Sequence[str]]) -> Iterator[tuple[str, Words]]:
+    """Each command line after its label, which says what sets it apart from the others."""
     for number, command in enumerate(commands, 1):
         for values in product(*axes.values()):
             chosen = dict(zip(axes, values))
             labels = [f"command {number}"] if len(commands) > 1 else []
             labels += [f"{name}={value}" for name, value in chosen.items() if len(axes[name]) > 1]
             flags = [word for name, value in chosen.items() for word in (f"--{name}", *value_words(value))]
-            arms.append(Arm(" ".join(labels), (*command, *flags)))
-    return arms
+            yield " ".join(labels), (*command, *flags)

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shlex
-import subprocess
 import sys
 import threading
 import time
@@ -13,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from subprocess import DEVNULL, Popen
 from typing import IO, Any
 
 from cleanrl_utils.base.files import file_name, read_json, write_json
@@ -20,7 +20,6 @@ from cleanrl_utils.base.jobs import FOLDER_VARIABLE, JOB_VARIABLE, TAGS_VARIABLE
 from cleanrl_utils.base.progress import say
 from cleanrl_utils.sweep import processes, traces
 
-GRACE_SECONDS = 15  # between SIGTERM, on which our scripts save a checkpoint, and SIGKILL
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # What belongs to the launcher's own W&B run, Slurm array or view of the queue, and would mislead what it starts.
 NOT_INHERITED = ("WANDB_SERVICE", "WANDB_RUN_ID", "SLURM_ARRAY_", "SQUEUE_", "SCANCEL_")
@@ -60,7 +59,7 @@ class Job:
     def set_pending(self) -> None:
         """Unless an earlier launcher's attempt is still running, or succeeded after that launcher died."""
         state = self.state()
-        if state["status"] != "running" or not (processes.find(state.get("process")) or _succeeded(self)):
+        if state["status"] != "running" or not (processes.is_alive(state.get("process")) or _succeeded(self)):
             self.set_state("pending")
 
     def run_folder(self) -> Path | None:
@@ -105,32 +104,21 @@ def search_path() -> str:
     return os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
 
 
-def start(job: Job, prefix: Sequence[str], log: IO[bytes], variables: dict[str, str]) -> subprocess.Popen:
-    """Its command, after `prefix`, in a process group of its own."""
+def start(job: Job, outcome: Path, log: IO[bytes], variables: dict[str, str]) -> Popen:
+    """Its command under the keeper, in a process group of its own."""
     variables = variables | {JOB_VARIABLE: job.id, FOLDER_VARIABLE: str(job.path(".folder").absolute())}
-    command = [*prefix, *job.argv]
-    return subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=variables, start_new_session=True
-    )
+    command = [*KEEPER, str(outcome), *job.argv]
+    return Popen(command, stdin=DEVNULL, stdout=log, stderr=log, env=variables, start_new_session=True)
 
 
-def execute(
-    job: Job,
-    settings: Settings,
-    stop: threading.Event,
-    wrapper: Sequence[str] = (),
-    variables: Callable[[int], dict[str, str]] = lambda _attempt: {},
-) -> None:
-    """Run a job until it finishes, runs out of attempts, or `stop` is set.
-
-    `wrapper` goes before its command, and `variables(attempt)` into its environment.
-    """
+def execute(job: Job, settings: Settings, stop: threading.Event, variables: Callable[[int], dict[str, str]]) -> None:
+    """Run a job until it finishes, runs out of attempts, or `stop` is set. `variables` gives each attempt's own."""
     with job.path(".log").open("ab", buffering=0) as log:
         if not _take_over(job, settings, stop, log):
             return
         for attempt in range(1, settings.retries + 2):
             log.write(f"--- attempt {attempt}: {shlex.join(job.argv)}\n".encode())
-            problem = _attempt(job, attempt, settings, stop, log, wrapper, variables(attempt))
+            problem = _attempt(job, settings, stop, log, settings.environment() | variables(attempt))
             if problem is None:
                 _set_finished(job)
                 return
@@ -143,18 +131,17 @@ def execute(
 def _take_over(job: Job, settings: Settings, stop: threading.Event, log: IO[bytes]) -> bool:
     """Wait for an earlier launcher's attempt, under the same time limit as our own. Return whether to make another."""
     state = job.state()
-    started = state.get("started", time.time())
-    process = processes.find(state.get("process"))
+    process = state["process"] if processes.is_alive(state.get("process")) else None
 
     def is_busy() -> bool:
-        return (process is not None and processes.is_running(process)) or not _lock(log)
+        return processes.is_alive(process) or not _lock(log)
 
     if is_busy():
-        holder = f"process {process.pid}" if process else f"the process that writes {job.path('.log')}"
+        holder = f"process {process['pid']}" if process else f"the process that writes {job.path('.log')}"
         say(f"{job.name} is still running from an earlier launch. Waiting for {holder}.")
-        if problem := _wait_while(is_busy, started, settings, stop):
-            if process and not processes.find(state.get("launcher")):
-                processes.end_family(process.pid, GRACE_SECONDS)
+        if problem := _wait_while(is_busy, state.get("started", time.time()), settings, stop):
+            if process and not processes.is_alive(state.get("launcher")):
+                processes.end_family(process["pid"])
                 job.set_state("interrupted" if stop.is_set() else "failed", problem=problem)
             elif not stop.is_set():
                 say(f"{job.name} is {problem}. It is left to {holder}, which is not this launcher's to end.")
@@ -188,23 +175,15 @@ def _wait_while(is_busy: Callable[[], bool], started: float, settings: Settings,
     return None
 
 
-def _attempt(
-    job: Job,
-    attempt: int,
-    settings: Settings,
-    stop: threading.Event,
-    log: IO[bytes],
-    wrapper: Sequence[str],
-    variables: dict[str, str],
-) -> str | None:
+def _attempt(job: Job, settings: Settings, stop: threading.Event, log: IO[bytes], variables: dict) -> str | None:
     """What went wrong, or None."""
     outcome = job.path(".outcome")
     outcome.unlink(missing_ok=True)
     started = time.time()
-    details = {"started": started, "attempt": attempt, "tags": list(settings.tags), "code": traces.code_of(job.argv)}
+    details = {"started": started, "tags": list(settings.tags), "code": traces.code_of(job.argv)}
     job.set_state("running", **details)
     try:
-        keeper = start(job, [*KEEPER, str(outcome), *wrapper], log, settings.environment() | variables)
+        keeper = start(job, outcome, log, variables)
     except OSError as error:
         return f"could not start: {error}"
     try:
@@ -212,7 +191,7 @@ def _attempt(
         job.set_state("running", **details, **owners)
         problem = _wait_while(lambda: keeper.poll() is None, started, settings, stop)
     finally:
-        processes.end_family(keeper.pid, GRACE_SECONDS)
+        processes.end_family(keeper.pid)
         keeper.wait()
     return problem or read_json(outcome).get("problem", "killed")
 
@@ -223,8 +202,7 @@ def _succeeded(job: Job) -> bool:
 
 def _set_finished(job: Job) -> None:
     state = job.state()
-    ended = job.path(".outcome").stat().st_mtime
-    started = state.get("started", ended)
+    seconds = job.path(".outcome").stat().st_mtime - state["started"]
     details = {name: state[name] for name in ("tags", "code") if name in state}
-    job.set_state("finished", launched=started, seconds=ended - started, run_dir=job.run_folder(), **details)
+    job.set_state("finished", launched=state["started"], seconds=seconds, run_dir=job.run_folder(), **details)
     job.path(".outcome").unlink()

@@ -17,8 +17,8 @@ def problem_of(command: list[str]) -> str | None:
     """Run the command, and say what went wrong. Signals to the job's process group are the command's to handle."""
     terminated = []
     signal.signal(signal.SIGTERM, lambda *_: terminated.append(True))
-    if hasattr(signal, "SIGUSR2"):  # Slurm's warning of the time limit
-        signal.signal(signal.SIGUSR2, lambda *_: None)
+    if hasattr(signal, "SIGUSR2"):  # Slurm's warning of the time limit is for submitit; the command ignores it too
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     try:
         code = subprocess.call(command, executable=shutil.which(command[0]))
     except OSError as error:
@@ -31,3 +31,4 @@ def problem_of(command: list[str]) -> str | None:
 if __name__ == "__main__":
     outcome = {"problem": problem_of(sys.argv[2:])}
     Path(sys.argv[1]).write_text(json.dumps(outcome), encoding="utf-8")
+    sys.exit(outcome["problem"] is not None)

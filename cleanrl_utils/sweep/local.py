@@ -36,7 +36,7 @@ class LocalPool:
 
     def _execute(self, job: Job, stop: threading.Event) -> None:
         with self._gpus.lend(job.command) as variables:
-            execute(job, self._settings, stop, variables=lambda _attempt: variables)
+            execute(job, self._settings, stop, lambda _attempt: variables)
 
     def cancel(self, jobs: Sequence[Job]) -> None:
         for job in reversed(jobs):  # the waiting ones first, so that none starts in a stopped one's place

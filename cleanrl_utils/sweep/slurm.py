@@ -8,6 +8,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from cleanrl_utils.base.errors import UsageError, import_extra
@@ -20,7 +21,6 @@ from cleanrl_utils.sweep.view import View
 
 POLL_SECONDS = 5
 STALE_SECONDS = 65  # NFS may show a file as it was for a minute
-IGNORE_USR2 = ("sh", "-c", 'trap "" USR2; exec "$@"', "sh")  # Slurm's warning is for submitit, but reaches the job too
 
 
 def check_slurm() -> None:
@@ -46,28 +46,27 @@ def max_array_size() -> int:
     return max(1, min(map(int, limits), default=1001))
 
 
+@dataclass
 class Task:
     """What each task of the array runs. A requeued task runs it again, and the script finds its checkpoint."""
 
-    def __init__(self, job: Job, settings: Settings) -> None:
-        self.job, self.settings = job, settings
+    job: Job
+    settings: Settings
 
     def __call__(self) -> None:
         self._stop = stop = threading.Event()
         task = import_extra("submitit", "slurm").JobEnvironment()
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         if task.global_rank:
-            return follow(self.job, self.settings, stop, IGNORE_USR2, task.global_rank)
-        inputs = self.job, self.settings, stop, IGNORE_USR2, rank_variables
-        self._runner = threading.Thread(target=execute, args=inputs)
+            return follow(self.job, self.settings, stop, task.global_rank)
+        self._runner = threading.Thread(target=execute, args=(self.job, self.settings, stop, rank_variables))
         self._runner.start()
         while self._runner.is_alive():
             time.sleep(0.1)
         if self.job.state()["status"] == "finished":
             return
-        own_id = task.job_id
-        if stop.is_set() and (_queue() or {}).get(own_id) == "RUNNING":  # pre-empted, and in its grace time
-            subprocess.run(["scontrol", "requeue", own_id], check=True)
+        if stop.is_set() and (_queue() or {}).get(task.job_id) == "RUNNING":  # pre-empted, and in its grace time
+            subprocess.run(["scontrol", "requeue", task.job_id], check=True)
         raise RuntimeError(f"{self.job.name} did not finish; see {self.job.path('.log')}")
 
     def checkpoint(self) -> Any:
@@ -136,8 +135,7 @@ class SlurmPool:
 
     def cancel(self, jobs: Sequence[Job]) -> None:
         if new := [job for job in jobs if job in self._tasks and job not in self._cancelled]:
-            tasks = [self._tasks[job] for job in reversed(new)]  # the waiting ones first
-            _ask_slurm("scancel", *tasks)
+            _ask_slurm("scancel", *(self._tasks[job] for job in reversed(new)))  # the waiting ones first
             self._cancelled.update(new)
 
     def active(self) -> set[Job]:
@@ -145,17 +143,16 @@ class SlurmPool:
         if time.monotonic() - self._polled > (1 if self._cancelled & self._tasks.keys() else POLL_SECONDS):
             self._polled = time.monotonic()
             if (queue := _queue()) is not None:
-                self._missed_since = {
-                    job: at for job, at in self._missed_since.items() if self._tasks[job] not in queue
-                }
-                for job in [job for job, task in self._tasks.items() if task not in queue]:
-                    self._judge(job)
+                for job, task in list(self._tasks.items()):
+                    if task in queue:
+                        self._missed_since.pop(job, None)
+                    else:
+                        self._judge(job, task)
         return set(self._tasks)
 
-    def _judge(self, job: Job) -> None:
+    def _judge(self, job: Job, task: str) -> None:
         """A job has left the queue. If its state does not say how it ended, that may be a stale read: try later."""
         if job not in self._cancelled and job.state()["status"] not in ("finished", "failed"):
-            task = self._tasks[job]
             if job not in self._missed_since:
                 say(f"{job.name} has left Slurm's queue. Waiting up to {STALE_SECONDS} s for its state to show here.")
             os.listdir(job.folder)  # makes NFS look at the folder again

@@ -1,13 +1,14 @@
 """A Slurm job of several tasks, each of which runs the command as one process of a run, as torchrun would."""
 
+import os
 import subprocess
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from cleanrl_utils.base.errors import import_extra
 from cleanrl_utils.sweep import processes
-from cleanrl_utils.sweep.job import GRACE_SECONDS, Job, Settings, start
+from cleanrl_utils.sweep.job import Job, Settings, start
 
 
 def rank_variables(attempt: int) -> dict[str, str]:
@@ -26,7 +27,7 @@ def rank_variables(attempt: int) -> dict[str, str]:
     return {name: str(value) for name, value in values.items()}
 
 
-def follow(job: Job, settings: Settings, stop: threading.Event, wrapper: Sequence[str], rank: int) -> None:
+def follow(job: Job, settings: Settings, stop: threading.Event, rank: int) -> None:
     """For every task but the first, which keeps the job's state and whose outcome counts."""
 
     def is_over(seconds: float) -> bool:
@@ -36,13 +37,13 @@ def follow(job: Job, settings: Settings, stop: threading.Event, wrapper: Sequenc
         for attempt in range(1, settings.retries + 2):
             if is_over(0):
                 return
-            process = start(job, wrapper, log, settings.environment() | rank_variables(attempt))
+            process = start(job, Path(os.devnull), log, settings.environment() | rank_variables(attempt))
             try:
                 while process.poll() is None and not is_over(0.5):
                     pass
                 with suppress(subprocess.TimeoutExpired):
-                    process.wait(0 if stop.is_set() else GRACE_SECONDS)  # it may be ending by itself
+                    process.wait(0 if stop.is_set() else processes.GRACE_SECONDS)  # it may be ending by itself
             finally:
-                processes.end_family(process.pid, GRACE_SECONDS)
+                processes.end_family(process.pid)
             if process.wait() == 0:
                 return

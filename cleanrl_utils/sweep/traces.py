@@ -20,11 +20,6 @@ def _words(argv: Sequence[str]) -> list[str]:
     return [part for word in argv for part in (word.split("=", 1) if word.startswith("--") else [word])]
 
 
-def _value_of(flag: str, argv: Sequence[str]) -> str | None:
-    values = [value for name, value in pairwise(_words(argv)) if name.replace("_", "-") == flag]
-    return values[-1] if values else None
-
-
 def _files_behind(argv: Sequence[str]) -> Iterator[Path]:
     for before, word in pairwise(["", *_words(argv)]):
         text = word
@@ -56,8 +51,9 @@ def edited(code: Mapping[str, str | None]) -> list[str]:
 
 def folder_by_name(argv: Sequence[str], since: float) -> Path | None:
     """The newest folder that is named in CleanRL's way for this command, and was made after `since`."""
-    root = Path(os.path.expanduser(_value_of("--runs-dir", argv) or "runs"))
-    env_id, exp_name, seed = (glob.escape(_value_of(flag, argv) or "") for flag in ("--env-id", "--exp-name", "--seed"))
+    flags = {name.replace("_", "-"): value for name, value in pairwise(_words(argv))}
+    root = Path(os.path.expanduser(flags.get("--runs-dir", "runs")))
+    env_id, exp_name, seed = (glob.escape(flags.get(flag, "")) for flag in ("--env-id", "--exp-name", "--seed"))
     pattern = f"{env_id}__{exp_name or '*'}__{seed}__*"
     stamps = {root / name: name.rpartition("__")[2] for name in glob.glob(pattern, root_dir=root)}
     recent = [folder for folder, stamp in stamps.items() if stamp.isdigit() and int(stamp) >= int(since)]

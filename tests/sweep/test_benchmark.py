@@ -143,8 +143,8 @@ def test_ctrl_c_leaves_no_child_running(executor):
     assert all(map(has_ended, [*(call["pid"] for call in calls()), *(int(p.name[6:]) for p in Path().glob("child-*"))]))
 
 
-def training_job(*more):
-    command = shlex.join(["python", str(MAIN), *tiny_flags(total_timesteps=12_800, checkpoint_interval=320)])
+def training_job(*more, steps=12_800):
+    command = shlex.join(["python", str(MAIN), *tiny_flags(total_timesteps=steps, checkpoint_interval=320)])
     return [*LAUNCHER, "--command", command, "--env-ids", "Pendulum-v1", "--num-seeds", 1, "--workers", 1, *more]
 
 
@@ -155,12 +155,12 @@ def assert_resumed_once():
 
 
 def test_a_sweep_survives_the_death_of_everything():
-    process = start(*training_job())
+    process = start(*training_job(steps=2560))
     wait_for(lambda: list(Path().glob("runs/*/checkpoint.pt")))
     for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
         member.kill()
     process.communicate()
-    python(*training_job())
+    python(*training_job(steps=2560))
     assert_resumed_once()
 
 

@@ -49,7 +49,9 @@ def test_a_grid_of_several_commands_resumes_and_is_labelled_by_what_differs(exec
 
 def test_a_grids_values():
     arms = grid.make_arms([("x",)], grid.read_axes(['env_kwargs={"a": [1, 2]},{}', 'tags="a,b"'], "--grid"))
-    assert [arm.command[1:] for arm in arms] == [("--env-kwargs", v, "--tags", "a,b") for v in ('{"a": [1, 2]}', "{}")]
+    assert [command[1:] for _, command in arms] == [
+        ("--env-kwargs", v, "--tags", "a,b") for v in ('{"a": [1, 2]}', "{}")
+    ]
 
 
 @pytest.mark.parametrize(
