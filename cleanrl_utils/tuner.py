@@ -58,14 +58,6 @@ class Args:
     slurm_time: str = "24:00:00"  # time for each run: minutes, H:MM:SS or D-H:MM:SS
 
 
-def check(args: Args) -> None:
-    for name, value in asdict(args).items():
-        if name.startswith("slurm_") and value != getattr(Args, name) and args.executor != "slurm":
-            raise UsageError(f"{flag(name)} needs --executor slurm.")
-    if not args.env_ids:
-        raise UsageError("--env-ids needs an environment, such as Pendulum-v1.")
-
-
 def _default_metric(script: Script, fixed: Flags) -> str:
     if "eval-episodes" not in script.flags:  # not one of ours
         return RETURN
@@ -79,7 +71,11 @@ def _default_name(args: Args, script: Script, *problem: Any) -> str:
 
 
 def tune(args: Args, script_words: Sequence[str] = ()) -> None:
-    check(args)
+    slurm = {name: value for name, value in asdict(args).items() if name.startswith("slurm_")}
+    if args.executor != "slurm" and (given := [name for name in slurm if slurm[name] != getattr(Args, name)]):
+        raise UsageError(f"{flag(given[0])} needs --executor slurm.")
+    if not args.env_ids:
+        raise UsageError("--env-ids needs an environment, such as Pendulum-v1.")
     optuna = import_extra("optuna", "tune")
     script = Script(args.script)
     fixed = flags_of(script_words) | ({"total-timesteps": args.total_timesteps} if args.total_timesteps else {})
@@ -96,7 +92,6 @@ def tune(args: Args, script_words: Sequence[str] = ()) -> None:
     name = args.study_name or _default_name(args, script, fixed, space, metric)
     database = study_folder(args.studies_dir, name) / "study.db"
     own_storage = import_extra("sqlalchemy", "tune").URL.create("sqlite", database=str(database))
-    slurm = {name.removeprefix("slurm_"): value for name, value in asdict(args).items() if name.startswith("slurm_")}
     tuner = Tuner(
         script,
         metric,
@@ -110,7 +105,7 @@ def tune(args: Args, script_words: Sequence[str] = ()) -> None:
         study_name=name,
         flags=fixed,
         workers=args.workers,
-        slurm=slurm if args.executor == "slurm" else None,
+        slurm={name.removeprefix("slurm_"): slurm[name] for name in slurm} if args.executor == "slurm" else None,
         timeout=args.timeout,
         start_seed=args.start_seed,
         final_seeds=args.final_seeds,

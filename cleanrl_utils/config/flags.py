@@ -47,19 +47,15 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{name} needs a value." if problem == "expected one argument" else message)
 
 
-def _positionals(cls: type) -> list[str]:
-    return sorted(flags_with(cls, POSITIONAL))
-
-
 def _is_switch(kind: Any) -> bool:
     return alternatives(kind) == [bool]
 
 
 def _parser(cls: type, with_help: bool) -> _Parser:
-    types, positionals, groups = field_types(cls), _positionals(cls), descriptions.grouped(cls)
+    types, positionals, groups = field_types(cls), flags_with(cls, POSITIONAL), descriptions.grouped(cls)
     meanings = descriptions.meanings(cls) if with_help else {}
     parser = _Parser(
-        usage=" ".join(["%(prog)s", *map(str.upper, positionals), "[--flag VALUE ...]"]),
+        usage=" ".join(["%(prog)s", *map(str.upper, sorted(positionals)), "[--flag VALUE ...]"]),
         description=(cls.__doc__ or "").replace("%", "%%"),
         epilog="--no-NAME turns a switch off.",
         argument_default=argparse.SUPPRESS,
@@ -88,7 +84,7 @@ def _parser(cls: type, with_help: bool) -> _Parser:
 
 def _spelt_for_argparse(words: Sequence[str], cls: type) -> Iterator[str]:
     """Flags with hyphens, and values marked. After a switch, a word is its value unless a positional is awaited."""
-    types, awaited = field_types(cls), _positionals(cls)
+    types, awaited = field_types(cls), sorted(flags_with(cls, POSITIONAL))
     open_flag = None  # the type of the flag that the next word may belong to
     for word in words:
         if word.startswith("--"):
@@ -137,6 +133,6 @@ def check_ranges(args: object) -> None:
 def with_required(cls: type, given: dict[str, Any]) -> dict[str, Any]:
     for field in dataclasses.fields(cls):
         if field.init and field.name not in given and descriptions.default_of(field) is dataclasses.MISSING:
-            label = field.name.upper() if field.name in _positionals(cls) else flag(field.name)
+            label = field.name.upper() if field.name in flags_with(cls, POSITIONAL) else flag(field.name)
             raise UsageError(f"{label} is missing. --help describes it.")
     return given

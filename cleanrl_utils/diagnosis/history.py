@@ -60,12 +60,9 @@ class History:
         return " ".join(sentence for flag, sentence in options if flag in self.config) or otherwise
 
 
-def running_median(values: np.ndarray, width: int) -> np.ndarray:
-    """One odd update is no finding. Entry i covers the values from i on, and there is none if they are too few."""
-    if len(values) < width:
-        return values[:0]
-    windows = np.sort([values[first : len(values) - width + first + 1] for first in range(width)], axis=0)
-    return windows[width // 2]
+def running_median(values: np.ndarray) -> np.ndarray:
+    """Of each three in a row, since one odd update is no finding."""
+    return np.sort([values[:-2], values[1:-1], values[2:]], axis=0)[1]
 
 
 def figure(value: float) -> str:

@@ -74,7 +74,8 @@ def return_fell(run: History) -> Finding | None:
 def only_stays_alive(run: History) -> Finding | None:
     """Where staying alive is the whole task, no episode is paid more for a step than the longest ones are."""
     returns, lengths = run.values(RETURN), run.values(LENGTH)
-    if len(returns) != len(lengths) or len(returns) < FEWEST_EPISODES or _pays_rarely(run):
+    pays_rarely = (run.values("charts/rewarded_steps")[-1:] < 0.9).any()
+    if len(returns) != len(lengths) or len(returns) < FEWEST_EPISODES or pays_rarely:
         return None
     last_returns, last_lengths = returns[-FEWEST_EPISODES:], lengths[-FEWEST_EPISODES:]
     pay = last_returns.sum() / last_lengths.sum()
@@ -92,11 +93,6 @@ def only_stays_alive(run: History) -> Finding | None:
         "(healthy_reward in MuJoCo's --env-kwargs), or try another --seed."
     )
     return Finding("only_stays_alive", evidence, advice)
-
-
-def _pays_rarely(run: History) -> bool:
-    shares = run.values("charts/rewarded_steps")
-    return len(shares) > 0 and shares[-1] < 0.9
 
 
 def saturated_actions(run: History) -> Finding | None:
@@ -127,7 +123,8 @@ def still_rising(run: History) -> Finding | None:
         return None
     last = course[-1]
     before = [stretch for stretch in course if stretch.step <= last.step - 0.15 * run.step]
-    if not before or _is_level(run):
+    is_level = not np.ptp(run.values(RETURN)[-FEWEST_EPISODES:])  # as when each episode reaches the time limit
+    if not before or is_level:
         return None
     earlier = max(before, key=lambda stretch: stretch.mean)
     rise = last.mean - min(stretch.mean for stretch in course)
@@ -137,16 +134,8 @@ def still_rising(run: History) -> Finding | None:
         f"The return is still rising at the end: from {figure(earlier.mean)} at step {earlier.step:,.0f} to "
         f"{figure(last.mean)} at step {last.step:,.0f}, which is {(last.mean - earlier.mean) / rise:.0%} of its gain."
     )
-    return Finding("still_rising", evidence, f"Train for longer: try --total-timesteps {_rounded(3 * run.step)}.")
-
-
-def _is_level(run: History) -> bool:
-    """The last episodes all have one return, as when each reaches the time limit."""
-    return not np.ptp(run.values(RETURN)[-FEWEST_EPISODES:])
-
-
-def _rounded(steps: int) -> int:
-    return int(float(f"{steps:.1g}"))
+    rounded = int(float(f"{3 * run.step:.1g}"))
+    return Finding("still_rising", evidence, f"Train for longer: try --total-timesteps {rounded}.")
 
 
 def evaluation_below_training(run: History) -> Finding | None:

@@ -67,7 +67,7 @@ def unscaled_rewards(run: History) -> Finding | None:
         return None
     sizes = run.values("charts/reward_rms")
     shares = run.values("charts/rewarded_steps")
-    value_loss = running_median(run.values("losses/value_loss"), 3).max(initial=0)
+    value_loss = running_median(run.values("losses/value_loss")).max(initial=0)
     if value_loss > LARGE_VALUE_LOSS:
         evidence = f"The rewards are large and not scaled: the value loss reached {figure(value_loss)}"
         if len(sizes):

@@ -40,7 +40,7 @@ def _moved_too_far(run: History) -> str | None:
         return None
     limit = _kl_limit(run)
     over = (kl > limit).sum()
-    if kl[:3].max() < RUINOUS * limit and not (over >= 0.05 * len(kl) and (running_median(kl, 3) > limit).any()):
+    if kl[:3].max() < RUINOUS * limit and not (over >= 0.05 * len(kl) and (running_median(kl) > limit).any()):
         return None
     return (
         f"{over} of {len(kl)} updates moved the policy by a KL divergence over {limit:.2g}, and the one at step "
@@ -74,7 +74,7 @@ def steps_too_large(run: History) -> Finding | None:
 
 def steps_too_small(run: History) -> Finding | None:
     kl = run.values("losses/approx_kl")
-    if not run.from_start or len(kl) < FEWEST_UPDATES or (largest := running_median(kl, 3).max()) > SMALL_KL:
+    if not run.from_start or len(kl) < FEWEST_UPDATES or (largest := running_median(kl).max()) > SMALL_KL:
         return None
     evidence = (
         f"The steps are too small: over {len(kl)} updates, the policy's KL divergence stayed at {figure(largest)} or "
@@ -131,9 +131,9 @@ def critic_explains_nothing(run: History) -> Finding | None:
         return None
     late = explained[len(explained) // 2 :]
     usual = {"vf_coef": 0.5, "critic_lr_scale": 1.0}
-    low = [f"--{flag.replace('_', '-')} {value:g}" for flag, value in usual.items() if _is_below(run, flag, value / 50)]
+    low = [flag for flag in usual if flag in run.config and run.number(flag) < usual[flag] / 50]
     # Its best stretch counts: once a task is nearly solved, there is little variance left to explain.
-    if running_median(explained, 3).max() > (UNTRAINED_EXPLAINED_VARIANCE if low else LOW_EXPLAINED_VARIANCE):
+    if running_median(explained).max() > (UNTRAINED_EXPLAINED_VARIANCE if low else LOW_EXPLAINED_VARIANCE):
         return None
     evidence = (
         f"The critic explains nothing: its explained variance over the last {len(late)} updates has a median of "
@@ -141,17 +141,14 @@ def critic_explains_nothing(run: History) -> Finding | None:
     )
     if low:
         evidence += " It is hardly trained, and its targets hold its own values, which flatters that figure."
-        return Finding("critic_explains_nothing", evidence, f"Try {' '.join(low)}.")
+        flags = " ".join(f"--{flag.replace('_', '-')} {usual[flag]:g}" for flag in low)
+        return Finding("critic_explains_nothing", evidence, f"Try {flags}.")
     advice = "The observation may lack what the reward depends on: try ppo_qrnn.py, which has memory. " + run.advise(
         ("frame_stack", "--frame-stack 4 shows motion."),
         ("gamma", "A lower --gamma makes returns easier to predict."),
         otherwise="Or use a larger critic.",
     )
     return Finding("critic_explains_nothing", evidence, advice)
-
-
-def _is_below(run: History, flag: str, value: float) -> bool:
-    return flag in run.config and run.number(flag) < value
 
 
 def _randomness(run: History) -> tuple[str, Series]:
@@ -173,7 +170,7 @@ def entropy_collapsed(run: History) -> Finding | None:
     if run.number("ent_coef") < 0:  # the flag is evidence too
         floor *= 2
     early = steps <= max(run.step, run.number("total_timesteps")) / 2
-    below = np.flatnonzero(running_median(values[early], 3) < floor)
+    below = np.flatnonzero(running_median(values[early]) < floor)
     if not len(below) or np.median(values[below[0] :]) >= floor:
         return None
     first = below[0] + 1

@@ -22,7 +22,7 @@ from cleanrl_utils.sweep.view import View
 from cleanrl_utils.tuning.script import Flags, Script
 
 POLL_SECONDS = 0.2
-REFUSED = "exit status 2"
+START_ANEW = "Put that back, or start a new study with another --study-name."
 
 
 @dataclass
@@ -60,10 +60,8 @@ class Runner:
 
     def submit(self, jobs: Sequence[Job]) -> None:
         if names := edited(self.code):
-            raise UsageError(
-                f"{', '.join(names)} changed while the study ran, and trials of different code cannot be ranked "
-                "together. Put that back and run this again, or start a new study with another --study-name."
-            )
+            problem = f"{', '.join(names)} changed while the study ran"
+            raise UsageError(f"{problem}, and trials of different code cannot be ranked together. {START_ANEW}")
         self.pool.submit(jobs)
 
     def active(self) -> set[Job]:
@@ -92,4 +90,4 @@ def failure(job: Job) -> str:
 
 
 def was_refused(job: Job) -> bool:
-    return job.state().get("problem") == REFUSED
+    return job.state().get("problem") == "exit status 2"

@@ -2,10 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Any
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
@@ -49,10 +48,6 @@ class OpenTrial:
 
 def has_score(study: optuna.Study) -> bool:
     return bool(study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED)))
-
-
-def describe(flags: Mapping[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in flags.items())
 
 
 @dataclass
@@ -100,20 +95,17 @@ class Search:
 
     def _fill(self, active: set[Job]) -> None:
         """A trial runs one job at a time, so that pruning saves the rest. Spare workers take more of them."""
-        busy = len(active)
-        while busy < self.runner.workers:
-            idle = [each for each in self._open if each.waiting and not active & set(each.jobs)]
+        while len(active) < self.runner.workers:
+            waiting = [each for each in self._open if each.waiting]
+            idle = [each for each in waiting if active.isdisjoint(each.jobs)]
             if not idle and self._has_more():
-                self._open.append(new := self._next_trial())
-                idle = [new] if new.waiting else []
-                if not idle:
-                    continue
-            if not (ready := idle or [each for each in self._open if each.waiting]):
+                self._open.append(self._next_trial())
+            elif waiting:
+                job = (idle or waiting)[0].waiting.pop(0)
+                self.runner.submit([job])
+                active.add(job)
+            else:
                 return
-            job = ready[0].waiting.pop(0)
-            self.runner.submit([job])
-            active = active | {job}
-            busy += 1
 
     def _next_trial(self) -> OpenTrial:
         if self._left_open:
@@ -126,7 +118,7 @@ class Search:
         flags = self.flags_for(trial)  # a trial that has its values is given the same again
         trial.set_user_attr("flags", flags)
         jobs = self.runner.jobs(flags, f"trial-{trial.number}", self.seeds, "trials")
-        say(f"Trial {trial.number}: {describe(flags)}")
+        say(f"Trial {trial.number}: " + " ".join(f"{name}={value}" for name, value in flags.items()))
         reported = self.study.get_trials(deepcopy=False)[trial.number].last_step or 0
         return OpenTrial(trial, flags, jobs, [job for job in jobs if not is_done(job)], reported=reported)
 
@@ -188,8 +180,7 @@ class Search:
             if "Study.stop" not in str(error):
                 raise
             self._budget = 0
-        best = ""
         if state == TrialState.COMPLETE:
-            best = f"; the best is trial {self.study.best_trial.number}, with {self.study.best_value:.5g}"
-        say(f"Trial {each.trial.number} {outcome}{best}")
+            outcome += f"; the best is trial {self.study.best_trial.number}, with {self.study.best_value:.5g}"
+        say(f"Trial {each.trial.number} {outcome}")
         self.on_end(self.study.get_trials(deepcopy=False)[each.trial.number])

@@ -19,7 +19,7 @@ from cleanrl_utils.sweep.resources import job_resources
 from cleanrl_utils.sweep.slurm import check_slurm
 from cleanrl_utils.sweep.traces import edited
 from cleanrl_utils.tuning.objective import AGGREGATIONS, Objective
-from cleanrl_utils.tuning.runner import Runner, failure, was_refused
+from cleanrl_utils.tuning.runner import START_ANEW, Runner, failure, was_refused
 from cleanrl_utils.tuning.script import Flags, Script, hyphenated
 
 if TYPE_CHECKING:
@@ -112,9 +112,8 @@ class Tuner:
                 verdict.write_trials(self.folder / "trials.csv", study)
                 self._log_to_wandb(trial)
 
-            search.Search(study, storage, runner, objective, self._flags_for, seeds, on_end, self._owner()).run(
-                num_trials
-            )
+            trials = search.Search(study, storage, runner, objective, self._flags_for, seeds, on_end, self._owner())
+            trials.run(num_trials)
             if not study.get_trials(states=(self._optuna.trial.TrialState.COMPLETE,)):
                 raise RunError(f"no trial was completed: {self.folder / 'trials.csv'} says how each ended.")
             verdict.conclude(study, runner, objective, range(first_fresh, first_fresh + self.final_seeds))
@@ -141,10 +140,7 @@ class Tuner:
         return path.read_text()
 
     def _refusal(self, changed: str) -> UsageError:
-        return UsageError(
-            f"the study {self.study_name} began with something else as {changed}. "
-            "Put that back, or start a new study with another --study-name."
-        )
+        return UsageError(f"the study {self.study_name} began with something else as {changed}. {START_ANEW}")
 
     def _open_storage(self) -> "optuna.storages.BaseStorage":
         with suppress(Exception):  # another tuner may be making the tables at this moment
@@ -153,9 +149,8 @@ class Tuner:
         try:
             return self._optuna.storages.get_storage(self.storage)
         except Exception as error:  # SQLAlchemy's, or those of the database's driver
-            raise UsageError(
-                f"cannot open the storage ({first_line(error)}). It is a URL, as sqlite:///a.db."
-            ) from None
+            problem = f"cannot open the storage ({first_line(error)})"
+            raise UsageError(f"{problem}. It is a URL, as sqlite:///a.db.") from None
 
     @contextmanager
     def _opened(
@@ -211,10 +206,7 @@ class Tuner:
         # A finished job is not run again, and may be from a study of this name in another database.
         for state in map(read_json, (self.folder / "logs").glob("*.json")):
             if state.get("status") == "finished" and (names := edited(state.get("code", {}))):
-                raise UsageError(
-                    f"{self.folder} holds runs of other code: {', '.join(names)} has changed. "
-                    "Put that back, or start a new study with another --study-name."
-                )
+                raise UsageError(f"{self.folder} holds runs of other code: {names[0]} has changed. {START_ANEW}")
         study.set_user_attr("problem", problem)
 
     def _scaled(self, study: "optuna.Study", runner: Runner, seeds: range) -> Objective:

@@ -1,6 +1,5 @@
 """The end of a study. The best trial's score is the luckiest of many, so it meets the defaults on fresh seeds."""
 
-import io
 import math
 import warnings
 from collections import Counter
@@ -13,7 +12,7 @@ import optuna
 from ruamel.yaml import YAML
 from scipy.stats import ttest_ind
 
-from cleanrl_utils.base.files import write_bytes
+from cleanrl_utils.base.files import replacing, write_bytes
 from cleanrl_utils.base.markup import shell_line
 from cleanrl_utils.base.progress import say
 from cleanrl_utils.results import tables
@@ -38,11 +37,10 @@ def constants(study: optuna.Study) -> Flags:
 
 
 def write_config(path: Path, flags: Mapping[str, Any]) -> None:
-    text = io.StringIO()
     writer = YAML(typ="safe", pure=True)
     writer.default_flow_style = False
-    writer.dump({name.replace("-", "_"): value for name, value in flags.items()}, text)
-    write_bytes(path, text.getvalue().encode())
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        writer.dump({name.replace("-", "_"): value for name, value in flags.items()}, file)
 
 
 def write_trials(path: Path, study: optuna.Study) -> None:

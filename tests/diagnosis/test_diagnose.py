@@ -9,6 +9,7 @@ import pytest
 from helpers import ROOT, only_run, python, refusal, tiny_run
 
 from benchmark.diagnosis import BROKEN, HEALTHY
+from cleanrl import ppo_replay
 from cleanrl_utils import diagnose
 from cleanrl_utils.diagnosis.checks import CHECKS, find
 from cleanrl_utils.diagnosis.history import running_median
@@ -165,16 +166,17 @@ def test_a_real_run_warns_on_its_console_and_diagnose_agrees(capsys):
     assert finding.id == "no_reward" and capsys.readouterr().err.count(finding.evidence) == 1
 
 
-def test_ppo_replay_on_its_defaults_gets_no_warning():
-    flags = ["--env-id", "Pendulum-v1", "--total-timesteps", "6144", "--eval-episodes", "1"]
-    assert "Warning" not in python(str(ROOT / "cleanrl/ppo_replay.py"), *flags).stderr
+def test_ppo_replay_on_its_defaults_gets_no_warning(capsys):
+    ppo_replay.train(ppo_replay.Args(env_id="Pendulum-v1", total_timesteps=6144, eval_episodes=1))
+    assert "Warning" not in capsys.readouterr().err
     run = diagnose.read_history(str(only_run()))
-    assert running_median(run.values(KL), 3).max() > 0.15, "a limit meant for PPO would have been passed"
+    assert running_median(run.values(KL)).max() > 0.15, "a limit meant for PPO would have been passed"
 
 
 def test_the_running_median_matches_numpys():
     values = np.random.default_rng(0).normal(size=12)
-    assert running_median(values, 3).tolist() == [np.median(values[first : first + 3]) for first in range(10)]
+    assert running_median(values).tolist() == [np.median(values[first : first + 3]) for first in range(10)]
+    assert [len(running_median(values[:count])) for count in range(4)] == [0, 0, 0, 1]
 
 
 def test_the_published_counts_are_those_of_the_results():

@@ -278,8 +278,8 @@ def test_trials_run_and_are_pruned_on_slurm(monkeypatch):
 
 
 def test_a_study_whose_trials_all_fail_stops_early():
-    with pytest.raises(RunError, match="all 5 trials failed.*the loss became NaN"):
-        tuner_over([13] * 50, workers=1).tune(50, 1)
+    with pytest.raises(RunError, match="all [5-9] trials failed.*the loss became NaN"):
+        tuner_over([13] * 50, workers=5).tune(50, 1)
 
 
 @pytest.mark.parametrize(
