@@ -52,7 +52,8 @@ def _chosen(args: Args, records: list[Record]) -> dict[Record, str]:
 
 def _row(run: Record, status: str, keys: list[str]) -> Row:
     scores = {name: run.number(name) for name in ("train_return", "eval_return", "success_rate")}
-    spelt = {key: text for key in keys if (text := settings.setting(run, key)) is not None}
+    own = [key for key in keys if key in run.config or key in settings.CODES]  # and none of another script's
+    spelt = {key: text for key in own if (text := settings.setting(run, key)) is not None}
     return {
         "run_dir": run.name,
         **{name: run.config.get(name) for name in ("env_id", "exp_name", "seed")},

@@ -73,21 +73,23 @@ class Cue(gym.Env):
         return self.obs, float(action == self.cue), True, False, {}
 
 
-class Survive(gym.Env):
-    """Stay between -1 and 1 for 100 steps, and the last one pays 1. A random policy does. The clock is not shown."""
+class Last(gym.Env):
+    """Only the last step before the time limit pays, and the clock is not shown."""
 
-    observation_space = action_space = Box(-1, 1, (1,))
-    max_episode_steps = 100
+    observation_space = Box(-1, 1, (1,))
+    max_episode_steps = 8
+
+    def __init__(self, box):
+        self.action_space = Box(-1, 1, (1,)) if box else Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.place, self.time = np.zeros(1, np.float32), 0
-        return self.place, {}
+        self.time = 0
+        return np.zeros(1, np.float32), {}
 
     def step(self, action):
-        self.place, self.time = self.place + 0.03 * action, self.time + 1
-        fell = bool(abs(self.place[0]) > 1)
-        return self.place, float(self.time == 100 and not fell), fell, self.time == 100, {}
+        self.time += 1
+        return np.zeros(1, np.float32), 8.0 * (self.time == 8), False, self.time == 8, {}
 
 
 class Toll(gym.Env):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import continuous, ppo, ppo_qrnn, ppo_replay, ppo_structured, summary_of, tiny_run
+from helpers import checkpoint_of, continuous, ppo, ppo_qrnn, ppo_replay, ppo_structured, summary_of, tiny_run
 from known_answers import Sign
 
 from cleanrl_utils import export
@@ -56,9 +56,13 @@ def test_an_action_that_ends_the_episode_is_worth_what_it_pays(script, wage, fin
     assert summary_of(run(script, "Retire", flags, wage=wage, final=final))["eval_return"] == best
 
 
-def test_a_prize_for_lasting_until_the_time_limit_is_not_unlearned():
-    flags = {"num_envs": 8, "num_steps": 64, "update_epochs": 4, "total_timesteps": 15_000, "learning_rate": 3e-3}
-    assert summary_of(tiny_run(env_id="known_answers:Survive", seed=2, **flags))["train_return"] > 0.75
+@each_script
+def test_a_prize_at_the_time_limit_is_found_and_the_logged_return_keeps_it(script):
+    folder = run(script, "Last", {"total_timesteps": 384})
+    parts = checkpoint_of(folder)
+    part, prefix = ("limit_prize", "") if script is ppo_replay else ("reward_scaler", "without_prize.")
+    prizes = parts[part][f"{prefix}prize.numbers"]
+    assert prizes[1:3].tolist() == [7, 7] and summary_of(folder)["train_return"] == 8  # an average step pays 1
 
 
 @each_script

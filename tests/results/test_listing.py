@@ -103,3 +103,9 @@ def test_the_runs_of_earlier_releases_get_their_commands(release):
         (96, 8, "python runs/copy/ppo.py --resume runs/copy"),
         (96, 8, "python -m cleanrl.ppo --resume runs/ours"),
     ]
+
+
+def test_a_run_is_shown_without_the_flags_that_its_script_lacks():
+    write_run("box", "One", 1, 0, stamp=1, runs_dir="runs", kl_limit=0.025)
+    write_run("discrete", "Two", 1, 0, stamp=2, runs_dir="runs")
+    assert [row["flags"] for row in listed()] == [{"kl_limit": 0.025}, {}]
