@@ -381,8 +381,10 @@ def collect_rollout(
     rewards = np.zeros((args.num_steps, args.num_envs))
     terminated, truncated, idle = np.zeros((3, *rewards.shape), bool)
     for t in range(args.num_steps):
-        actions, outputs = agent.act(obs[t])
-        step = envs.step(agent.distribution.to_env(actions).cpu().numpy())
+        with torch.inference_mode():  # faster still than no_grad
+            actions, outputs = agent.act(obs[t])
+            moves = agent.distribution.to_env(actions).cpu().numpy()
+        step = envs.step(moves)
         choices.append((actions, outputs))
         infos.append(envs.info.copy())
         rewards[t] = step.reward
@@ -507,7 +509,7 @@ def ppo_loss(agent: Agent, batch: Batch, clip_coef: Tensor, args: Args) -> tuple
     distribution = agent.distribution
     outputs = variants.held_near(agent.get_outputs(batch.obs), batch.outputs, args)
     values = agent.get_value(batch.obs)
-    entropy = distribution.entropy(outputs)
+    entropy = distribution.entropy(outputs if args.ent_coef else outputs.detach())  # with no weight, it is only logged
     log_ratio = distribution.log_prob(variants.with_rpo_noise(batch.actions, args), outputs) - batch.log_probs
     ratio = log_ratio.exp()
 

@@ -1,6 +1,7 @@
 """The ways a command ends early, and the exit status of each."""
 
 import errno
+import gc
 import importlib
 import io
 import signal
@@ -45,6 +46,7 @@ def warn(message: str) -> None:
 @contextmanager
 def exit_on_error() -> Iterator[None]:
     """Turn the errors above into a message and an exit status. Anything else is a bug and keeps its traceback."""
+    gc.freeze()  # what the imports made lasts until the end, and need not be scanned for garbage
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show is no error
     try:
