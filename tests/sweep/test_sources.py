@@ -22,7 +22,9 @@ FILES = {
 }
 
 
-def test_an_environment_rests_on_its_own_files_and_no_installed_ones(tmp_path):
+def test_an_environment_rests_on_its_own_files_and_no_installed_ones(tmp_path, monkeypatch):
+    for module in ("robot", "parts", "tasks", "scale"):  # other tests import files of these names
+        monkeypatch.delitem(sys.modules, module, raising=False)
     for name, text in FILES.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
