@@ -595,6 +595,8 @@ class Brake(nn.Module):
     @torch.no_grad()
     def learn(self, agent: Agent, rollout: Rollout) -> None:
         """KL = E[r - 1 - log r], with r the ratio that the update has left (Schulman 2020)."""
+        if self.limit == math.inf:
+            return
         log_prob = agent.distribution.log_prob
         outputs = agent.get_outputs(rollout.obs[:-1])
         log_ratio = log_prob(rollout.actions, outputs) - log_prob(rollout.actions, rollout.outputs)

@@ -794,7 +794,7 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
         steps: list[Callable] = [gradient_step, critic_step]
         step_actor, step_critic = compiled_together(steps) if args.compile else steps
         entropy = EntropyControl(agent.distribution.action_size, args)
-        noise = variants.ActionNoise(agent.distribution.action_size, args)  # by default, standard normal
+        drift = variants.DriftingNoise(args)
         normalizer = ObsNormalizer(envs.observation_space.shape, args.norm_obs)
         reward_scaler = RewardScaler(args.gamma, np.mean if args.centre_rewards else None)
         centres = args.norm_reward and args.centre_rewards
@@ -813,13 +813,14 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
                 remaining = 1 - iteration / args.num_iterations
                 anneal(optimizer, args.learning_rate, remaining, args)
                 anneal(critic_optimizer, args.critic_learning_rate, remaining, args)
-                rollout, obs = collect_rollout(agent, envs, obs, normalizer, noise.draw().to(device))
+                noises = drift(torch.randn(args.num_steps, args.num_envs, agent.distribution.action_size))
+                rollout, obs = collect_rollout(agent, envs, obs, normalizer, noises.to(device))
                 endings = rollout.terminated, rollout.ended, rollout.idle
                 rollout = rollout._replace(rewards=without_prize(rollout.rewards, *endings))
                 buffer.add(rollout)
                 if args.norm_reward:
                     reward_scaler.learn(rollout.rewards, *endings)
-                charts: dict[str, Any] = {"charts/buffer_rows": len(buffer.rows)} | noise.learn(rollout, remaining)
+                charts: dict[str, Any] = {"charts/buffer_rows": len(buffer.rows)} | drift.learn(rollout, remaining)
                 if (iteration + 1) * args.batch_size >= learning_starts:
                     is_first = not optimizer.state
                     if is_first:

@@ -198,14 +198,16 @@ class TorchRNNLayer(nn.Module):
 
     def forward(self, x: Tensor, starts: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         cuts = [] if len(x) == 1 else (starts[1:].any(1).nonzero().flatten() + 1).tolist()
+        firsts = [0, *cuts]
+        pieces = x.split([last - first for first, last in zip(firsts, [*cuts, len(x)])])  # one backward step for all
         outputs = []
-        for first, last in zip([0, *cuts], [*cuts, len(x)]):
+        for first, piece in zip(firsts, pieces):
             state = state.masked_fill(starts[first, :, None], 0.0)
             if isinstance(self.rnn, nn.LSTM):
-                output, pair = self.rnn(x[first:last], [half.contiguous() for half in state[None].chunk(2, -1)])
+                output, pair = self.rnn(piece, [half.contiguous() for half in state[None].chunk(2, -1)])
                 state = torch.cat(pair, -1)[0]
             else:
-                output, _ = self.rnn(x[first:last], state[None])
+                output, _ = self.rnn(piece, state[None])
                 state = output[-1]
             outputs.append(output)
         return torch.cat(outputs), state
@@ -226,21 +228,19 @@ class FeedForwardLayer(nn.Module):
 # For ppo_replay.py
 
 
-class ActionNoise:
-    """Standard normal noise for a rollout. It is fresh at every step, unless --noise-memory lets it drift.
+class DriftingNoise:
+    """With --noise-memory, lets a rollout's standard normal noise drift from step to step.
 
     Fresh noise cancels out before a slow body has moved. A quick one answers to each step's own.
     """
 
-    def __init__(self, action_size: int, args: Any) -> None:
-        self.shape = (args.num_steps, args.num_envs, action_size)
+    def __init__(self, args: ReplayFlags) -> None:
         self.limit = args.noise_memory
         self.memory = 0.0
 
-    def draw(self) -> Tensor:  # [steps, envs, action_size]
+    def __call__(self, noise: Tensor) -> Tensor:  # [steps, envs, action_size]
         """x_t = rho x_t-1 + sqrt(1 - rho^2) xi_t, which at any one step is the standard normal that is expected."""
-        steps, envs, _ = self.shape
-        noise = torch.randn(self.shape)
+        steps, envs, _ = noise.shape
         rho = self.memory * (torch.arange(envs)[:, None] + 0.5) / envs  # each environment has its own
         for t in range(1, steps if self.memory else 0):
             noise[t] = rho * noise[t - 1] + (1 - rho**2).sqrt() * noise[t]

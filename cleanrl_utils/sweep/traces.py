@@ -1,7 +1,6 @@
 """What a job read and what it left: the files that its command names, and its run folder."""
 
 import glob
-import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +8,7 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-from cleanrl_utils.base.sources import named_files
+from cleanrl_utils.base.sources import digest, named_files
 
 OTHER_CODE = (".sh", ".yaml", ".yml", ".toml", ".json")
 MENTION = re.compile(r"[\w./~-]+\.py\b|[A-Za-z_][\w.]*(?=[.:][A-Za-z_])")  # file.py, module:Name or module.Name
@@ -32,7 +31,7 @@ def _files_behind(argv: Sequence[str]) -> Iterator[Path]:
 
 def _hash(path: Path | str) -> str | None:
     with suppress(OSError):
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+        return digest([Path(path)])
     return None
 
 

@@ -3,21 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils.base.files import import_file
-
-
-def _kinds(space: gym.Space) -> set[str]:
-    space = getattr(space, "source", space)  # several kinds may travel as one array
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        parts = space.values() if isinstance(space, gym.spaces.Dict) else space
-        return {kind for part in parts for kind in _kinds(part)}
-    return {"continuous" if np.issubdtype(space.dtype, np.floating) else "discrete"}
+from cleanrl_utils.spaces.actions import action_entries
 
 
 def kinds_in(path: Path, words: Sequence[str]) -> set[str]:
     script = import_file(path)
     with script.prepared(script.parse_args(script.Args, words), path) as args, script.make_env(args) as env:
-        return _kinds(env.action_space)
+        parts = action_entries(env.action_space).values()
+        return {"continuous" if np.issubdtype(part.dtype, np.floating) else "discrete" for part in parts}

@@ -172,15 +172,15 @@ def test_the_noises_memory_follows_that_of_the_entries_that_move_in_any_unit(cor
     idle = np.arange(20_000).reshape(5000, 4) % 7 == 0
     obs[idle, :, 1] = 1e9
     rollout = replay.Rollout(obs[..., 0], None, None, obs[..., 1], None, None, idle)
-    charts = variants.ActionNoise(1, replay.Args(noise_memory=0.9)).learn(rollout, 1.0)
+    charts = variants.DriftingNoise(replay.Args(noise_memory=0.9)).learn(rollout, 1.0)
     assert charts == {"charts/noise_memory": pytest.approx(expected, abs=0.01)}
 
 
 @pytest.mark.parametrize(("memory", "expected"), [(0.8, [0.2, 0.6]), (0, [0, 0])])
 def test_drifting_noise_is_standard_normal_at_each_step_with_a_memory_for_each_environment(memory, expected):
-    source = variants.ActionNoise(20_000, replay.Args(num_envs=2, num_steps=4))
+    source = variants.DriftingNoise(replay.Args())
     source.memory = memory
-    noise = source.draw().numpy()
+    noise = source(torch.randn(4, 2, 20_000)).numpy()
     for env, rho in enumerate(expected):
         np.testing.assert_allclose(np.cov(noise[:, env]), linalg.toeplitz(rho ** np.arange(4)), atol=0.04)
     assert stats.kstest(noise[-1, -1], "norm").pvalue > 1e-3 and abs(np.corrcoef(noise[-1])[0, 1]) < 0.04
