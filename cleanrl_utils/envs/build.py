@@ -74,6 +74,8 @@ def make_batch(make_env: Callable[[Any], gym.Env], args: ScriptArgs) -> Envs:
     with ExitStack() as on_error:
         first = make_env(args)
         on_error.callback(first.close)
+        hidden = first.unwrapped.metadata.get("critic_only_keys", ())  # by the task's own word
+        args.critic_only_keys = tuple(dict.fromkeys([*args.critic_only_keys, *hidden]))
         _inspect(first, args)
         if _backend(args) != "gymnasium" or isinstance(first.unwrapped, OneOfVector):
             return _make_batched(first, args, on_error.close)
@@ -98,6 +100,8 @@ def _inspect(env: gym.Env, args: ScriptArgs) -> None:
         inspection.refuse_learning_wrappers(env)
         if isinstance(env.unwrapped, OneOfVector):
             inspection.refuse_learning_wrappers(env.unwrapped.simulator.env)
+    for line in env.unwrapped.metadata.get("start_lines", ()) if isinstance(env.unwrapped, OneOfVector) else ():
+        say(line)
     space = env.observation_space
     if isinstance(space, Packed):  # what counts as an image goes by the space, so show the outcome
         say(f"The observation is read as {space}")

@@ -9,6 +9,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.registry import find_spec, is_gym_mujoco, is_stock
+from cleanrl_utils.envs.simulator import OneOfVector
 from cleanrl_utils.hardware.opengl import ensure_opengl, offer_opengl, render_quickly
 
 NEEDS_OPENGL_TO_RESET = {"dm_control/quadruped-escape-v0"}  # it uploads a new terrain to the renderer
@@ -60,6 +61,8 @@ def draw_quickly(env: gym.Env, spec: EnvSpec, kwargs: dict[str, Any]) -> None:
 def mujoco_simulation(env: gym.Env) -> tuple[Any, Any] | None:
     """The MjModel and MjData behind an environment, if it has them."""
     inner: Any = env.unwrapped
+    if isinstance(inner, OneOfVector):
+        return inner.simulation()
     if hasattr(inner, "physics") and hasattr(inner.physics, "model"):
         return inner.physics.model.ptr, inner.physics.data.ptr
     if type(getattr(inner, "model", None)).__name__ == "MjModel":

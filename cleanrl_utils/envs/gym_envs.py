@@ -18,6 +18,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from cleanrl_utils.base.curriculum import set_progress
 from cleanrl_utils.base.errors import RunError, UsageError, first_line
 from cleanrl_utils.base.info import info_numbers, one_reward, stack_info, success_of
 from cleanrl_utils.base.layers import time_limit
@@ -30,7 +31,7 @@ from cleanrl_utils.envs.vector import Envs, Step
 from cleanrl_utils.spaces.encoded import Encoded, outline
 from cleanrl_utils.spaces.masks import LEGAL
 
-STEP, RESET, CLOSE, RESTART, KEEP_INFO = range(5)
+STEP, RESET, CLOSE, RESTART, KEEP_INFO, PROGRESS = range(6)
 ONE_NUMBER = (float, int, np.number)
 SPIN_SECONDS = 3e-4  # how long to poll before sleeping: waking a process takes as long as several MuJoCo steps
 
@@ -82,6 +83,7 @@ class GymEnvs(Envs):
         self._nobody, self._any_step_succeeds = self.idle, args.success_at == "any"
         self._found_no_mask = seeks_mask(args, first) and not getattr(self.observation_space, "mask_size", 0)
         self._seeds = _shared((num_envs,), np.int64)
+        self._progress = _shared((1,), np.float64)
         self._order, self._has_failed = _shared((2, 1), np.int64)
         own, *shares = (part.tolist() for part in np.array_split(np.arange(num_envs), processes))
         self._envs = {0: first}
@@ -146,6 +148,8 @@ class GymEnvs(Envs):
         if order == STEP:
             return self._step_own()
         for index, env in self._envs.items():
+            if order == PROGRESS:
+                set_progress(env, float(self._progress[0]))
             if order == RESET or (order == RESTART and self._chosen[index]):
                 obs, info = env.reset(seed=int(self._seeds[index])) if order == RESET else env.reset()
                 check_observation(obs, self.observation_space)
@@ -210,6 +214,10 @@ class GymEnvs(Envs):
             for *_, pipe in self._workers:
                 pipe.send(self.info_keys)
             self._command(KEEP_INFO)
+
+    def set_progress(self, share: float) -> None:
+        self._progress[0] = share
+        self._command(PROGRESS)
 
     def _as_one(self) -> gym.Env:
         return self._envs[0]

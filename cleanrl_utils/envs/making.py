@@ -9,19 +9,14 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from cleanrl_utils.base.errors import RunError, UsageError, first_line, raised_by_users_code, warn
+from cleanrl_utils.base.errors import RunError, UsageError, first_line, raised_by_users_code
 from cleanrl_utils.base.layers import declared_limit, limit_wrappers
 from cleanrl_utils.config.run_args import ScriptArgs, laid_over
 from cleanrl_utils.envs import drawing, own_code
 from cleanrl_utils.envs.registry import UNREGISTERED, find_spec, is_dm_suite, is_gym_mujoco, is_stock
 from cleanrl_utils.envs.simulator import OneOfVector
-
-
-@functools.cache
-def _report_mujoco_warning(message: str) -> None:
-    """Once each, and not into a MUJOCO_LOG.TXT in the working folder. Our cap on MuJoCo covers settotalmass."""
-    if "settotalmass" not in message:
-        warn(f"MuJoCo: {message}")
+from cleanrl_utils.hardware.cores import thread_count
+from cleanrl_utils.hardware.opengl import report_mujoco_warnings
 
 
 def make_gym_env(args: ScriptArgs) -> gym.Env:
@@ -84,6 +79,8 @@ def _make_unregistered(spec: EnvSpec, args: ScriptArgs, num_envs: int) -> Any:
         raise UsageError("--env-kwargs may not set num_envs. Use --num-envs.")
     if _takes_num_envs(spec):
         kwargs["num_envs"] = num_envs
+        if own_code.takes(factory, "num_threads"):
+            kwargs.setdefault("num_threads", thread_count(args))
     if limit and own_code.takes(factory, "max_episode_steps"):
         kwargs["max_episode_steps"] = limit
     if mode := drawing.render_mode(args):
@@ -106,9 +103,7 @@ def _make_unregistered(spec: EnvSpec, args: ScriptArgs, num_envs: int) -> Any:
 def _make_registered(spec: EnvSpec, args: ScriptArgs) -> gym.Env:
     kwargs = laid_over(drawing.drawing_arguments(spec, args), args.env_kwargs)
     if is_gym_mujoco(spec) or spec.namespace == "dm_control":
-        import mujoco
-
-        mujoco.set_mju_user_warning(_report_mujoco_warning)
+        report_mujoco_warnings()
     if is_dm_suite(spec):
         # Some tasks draw their model when they are built. One seed gives all of a run's environments the same one.
         task = {"random": args.seed} | ({"time_limit": float("inf")} if args.max_episode_steps else {})

@@ -9,6 +9,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from cleanrl_utils.base.curriculum import set_progress
 from cleanrl_utils.base.errors import UsageError, raised_by_users_code
 from cleanrl_utils.base.info import SUCCESS_KEYS
 from cleanrl_utils.base.layers import layers, time_limit
@@ -46,6 +47,19 @@ def _info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
             is_batched = np.ndim(value) > 0 if not isinstance(value, list) else True
             own[key] = _info_of(value, index) if isinstance(value, Mapping) else value[index] if is_batched else value
     return own
+
+
+def _wanted(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    def is_wanted(name: str) -> bool:
+        return any(key.startswith(name) or name.startswith(f"{key}.") for key in keys)
+
+    return {name: info[name] for name in info if is_wanted(str(name).lstrip("_"))}
+
+
+def _is_whole(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all(_is_whole(item) and not str(key).startswith("_") for key, item in value.items())
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
 def _as_a_dict(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -109,7 +123,7 @@ class Simulator:
         if self._resets_late and self._all_ended and self.mode == AutoresetMode.NEXT_STEP:
             self.step(self.env.action_space.sample())  # it ignores these
         takes_a_list = isinstance(self.env.unwrapped, OF_SINGLE_ENVS)
-        seed: Any = seeds and (list(seeds) if takes_a_list else seeds[0])
+        seed: Any = seeds and (list(seeds) if takes_a_list or self.env.metadata.get("seed_list") else seeds[0])
         options = None if mask is None else {"reset_mask": mask if takes_a_list else self._as_its_own(mask)}
         with raised_by_users_code("the environment"):
             obs, info = self.env.reset(seed=seed, options=options)
@@ -137,17 +151,15 @@ class Simulator:
 
     def info_of(self, info: Mapping[str, Any], index: int, ended: bool, keys: Sequence[str]) -> dict[str, Any]:
         """The info of one environment's step. Only what leads to these keys is looked at."""
-
-        def is_wanted(name: str) -> bool:
-            return any(key.startswith(name) or name.startswith(f"{key}.") for key in keys)
-
-        def wanted(source: Mapping[str, Any]) -> dict[str, Any]:
-            return {name: source[name] for name in source if is_wanted(str(name).lstrip("_"))}
-
         final = info.get("final_info") if ended else None
         if final is None:
-            return _info_of(wanted(info), index)
-        return _info_of(wanted(final), index) if isinstance(final, Mapping) else final[index]
+            return _info_of(_wanted(info, keys), index)
+        return _info_of(_wanted(final, keys), index) if isinstance(final, Mapping) else final[index]
+
+    def whole_columns(self, info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any] | None:
+        """What leads to these keys, if that is arrays of numbers in which every environment has a row."""
+        wanted = _wanted(info, keys)
+        return wanted if "final_info" not in info and _is_whole(wanted) else None
 
 
 class OneOfVector(gym.Env):
@@ -168,6 +180,14 @@ class OneOfVector(gym.Env):
     def action_masks(self) -> Any:
         method = masks_method(self.simulator.env)
         return None if method is None else self._own(method())
+
+    def set_progress(self, share: float) -> None:
+        set_progress(self.simulator.env, share)
+
+    def simulation(self) -> tuple[Any, Any] | None:
+        """The MjModel and MjData of a robot."""
+        method = getattr(self.simulator.env.unwrapped, "simulation", None)
+        return method(self._index) if callable(method) else None
 
     def _own(self, batch: Any) -> Any:
         return _each_leaf(batch, lambda leaf: leaf[self._index])

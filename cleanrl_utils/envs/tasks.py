@@ -186,3 +186,5 @@ _register("PendulumNoVel-v1", f"{__name__}:PendulumNoVel", 200, None)
 _register("CameraReach-v0", f"{__name__}:CameraReach", 12, None)
 _register("CueRecall-v0", f"{__name__}:CueRecall", None, 0.95)
 _register("PixelCueRecall-v0", f"{__name__}:PixelCueRecall", None, 0.95)
+if "Walk-v0" not in gym.registry:
+    gym.register("Walk-v0", vector_entry_point="cleanrl_utils.robots.walk:Walk")

@@ -43,6 +43,8 @@ class Envs(ABC):
     device = "cpu"  # where the physics runs
     frames = 1  # observations to stack, where the simulator gives one at a time
     resets_alone = True  # whether one environment can be reset while the others go on
+    charted: Sequence[str] = ()  # keys of info that the task itself asks to have logged
+    stateful: Sequence[Any] = ()  # the layers of a user's VectorEnv whose state is saved with the run
 
     def __init__(self, num_envs: int, observation_space: gym.Space, action_space: gym.Space) -> None:
         self.num_envs = num_envs
@@ -86,6 +88,10 @@ class Envs(ABC):
     def keep_info(self, *keys: str) -> None:
         """Have these keys of the environments' `info` in `self.info` after each step. No others are looked at."""
         self.info_keys = tuple(dict.fromkeys([*self.info_keys, *keys]))
+
+    def set_progress(self, share: float) -> None:
+        """Pass on the share of the run that is done, to those of a user's environments that ask for it."""
+        return
 
     def _keep_columns(self, info: Mapping[str, Any]) -> None:
         """From an info with a row for each environment."""

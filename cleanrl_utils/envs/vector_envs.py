@@ -8,8 +8,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from cleanrl_utils.base.curriculum import set_progress
 from cleanrl_utils.base.errors import RunError, UsageError
 from cleanrl_utils.base.info import SUCCESS_KEYS, info_numbers, stack_info, success_of
+from cleanrl_utils.base.layers import layers
 from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.adapter import Adapter
 from cleanrl_utils.envs.mask_reader import masks_method
@@ -36,6 +38,10 @@ class VectorEnvs(Envs):
         self.resets_alone = env.num_envs == 1 or simulator.obeys_a_mask or simulator.mode == AutoresetMode.DISABLED
         self.max_episode_steps = args.max_episode_steps or simulator.limit
         self.device = single.unwrapped.simulator.device  # type: ignore[attr-defined]
+        self.charted = env.metadata.get("log_info", ())
+        self.stateful = [
+            each for each in layers(env) if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
+        ]
         if isinstance(self.observation_space, Encoded) and single.masks.size:
             self.legal = np.ones((self.num_envs, single.masks.size), bool)
         if self.max_episode_steps != simulator.limit and not self.resets_alone:
@@ -44,6 +50,9 @@ class VectorEnvs(Envs):
                 "--max-episode-steps cannot end one episode of this VectorEnv. "
                 f"Let it take max_episode_steps as an argument. {DECLARE}"
             )
+
+    def set_progress(self, share: float) -> None:
+        set_progress(self._simulator.env, share)
 
     def _as_one(self) -> gym.Env:
         self._single.unwrapped.simulator = self._simulator  # type: ignore[attr-defined]
@@ -90,6 +99,8 @@ class VectorEnvs(Envs):
         if (too_long := self._too_long(ended)) is not None:
             truncated, left_ended = truncated | too_long, left_ended | too_long
         self._read_info(info, ended, terminated | truncated)
+        if simulator.env.metadata.get("reports_divergence"):  # such a step ends its episode, and teaches nothing
+            self.idle = self.idle | info["diverged"]
         if np.count_nonzero(left_ended):
             if self.resets_alone or left_ended.all():
                 obs[left_ended] = self._restart(left_ended)
@@ -116,7 +127,10 @@ class VectorEnvs(Envs):
             success = success_of(info_of(info, index, has_ended[index], SUCCESS_KEYS))
             if not math.isnan(success):
                 self._success[index] = np.fmax(self._success[index], success)
-        if keys := self.info_keys:
+        if (keys := self.info_keys) and (columns := self._simulator.whole_columns(info, keys)) is not None:
+            self.info = info_numbers(columns, keys)
+            self.info = {name: np.broadcast_to(rows, rows.shape or self.num_envs) for name, rows in self.info.items()}
+        elif keys:
             infos = [info_of(info, index, has_ended[index], keys) for index in range(self.num_envs)]
             self.info = stack_info([info_numbers(each, keys) for each in infos])
 

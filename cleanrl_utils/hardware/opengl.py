@@ -3,12 +3,13 @@
 import functools
 import importlib
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
 from typing import Any
 
-from cleanrl_utils.base.errors import UsageError
+from cleanrl_utils.base.errors import UsageError, warn
 
 PROBE = """
 import mujoco
@@ -64,6 +65,19 @@ def ensure_opengl() -> None:
     if backend not in (chosen, "glfw", getattr(sys.modules.get("dm_control._render"), "BACKEND", backend)):
         raise UsageError(f"dm_control was imported before a renderer was chosen. Set MUJOCO_GL={backend}.")
     os.environ["MUJOCO_GL"] = backend
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    if "settotalmass" not in message:  # our cap on MuJoCo's version covers that
+        warn(f"MuJoCo: {message}")
+
+
+def report_mujoco_warnings() -> None:
+    """Once for each kind, and not into a MUJOCO_LOG.TXT in the working folder."""
+    import mujoco
+
+    mujoco.set_mju_user_warning(lambda message: _warn_once(re.sub(r" at DOF \d+| Time = [\d.]+", "", message)))
 
 
 def render_quickly(model: Any, width: int, height: int) -> None:

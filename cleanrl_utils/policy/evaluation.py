@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from cleanrl_utils.base.curriculum import set_progress
 from cleanrl_utils.base.errors import RunError, UsageError, raised_by_users_code
 from cleanrl_utils.base.info import info_numbers, one_reward, stack_info, success_of, success_rate
 from cleanrl_utils.base.layers import time_limit
@@ -51,6 +52,7 @@ def open_env(make_env: Callable[[Any], gym.Env], args: ScriptArgs, spaces: Seque
         if problem := misfit(trained, actual):
             env.close()
             raise UsageError(f"the policy was trained for {problem}. {fix}")
+    set_progress(env, 1.0)
     return env
 
 

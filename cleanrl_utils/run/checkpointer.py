@@ -141,7 +141,7 @@ class Checkpointer:
             self._finished = self.folder / f"finished-{self.saved_step}.pt"  # copied just before the next save
             say(f"The finished policy will be kept as {self._finished}")
 
-    def take_snapshot(self, step: int) -> None:
+    def take_snapshot(self, step: int, env_states: list[list[Any]] | None) -> None:
         parts = {name: part.state_dict() for name, part in self._state.items()}
         snapshot = {
             "format_version": checkpoints.FORMAT_VERSION,
@@ -152,6 +152,7 @@ class Checkpointer:
             "global_step": step,
             **self._scores.stored(),
             "random_states": random_states(),
+            "env_states": env_states,
             **checkpoints.map_tensors(parts, torch.clone),
         }
         with self.lock:  # a table keeps the rows of the last snapshot only, so a save in another thread must end first

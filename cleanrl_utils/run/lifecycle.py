@@ -16,7 +16,7 @@ from cleanrl_utils.hardware import ranks
 from cleanrl_utils.hardware.cores import thread_count
 from cleanrl_utils.hardware.devices import why_there
 from cleanrl_utils.policy import hub
-from cleanrl_utils.run import console
+from cleanrl_utils.run import console, env_state
 from cleanrl_utils.run.alerts import Alerts
 from cleanrl_utils.run.checkpointer import Checkpointer
 from cleanrl_utils.run.logger import Logger, check_wandb
@@ -55,7 +55,7 @@ class Run(Member):
             stack.callback(run_folder.lock_folder(self.folder).release)
             if args.resume:
                 self._restore()
-            self._checkpointer.take_snapshot(self.global_step)
+            self._checkpointer.take_snapshot(self.global_step, self._env_states)
             if self._already_finished:
                 self._start()
                 self._begin_iteration()
@@ -93,6 +93,8 @@ class Run(Member):
     def _restore(self) -> None:
         checkpoint, metrics = self._checkpointer.restore(), self._scores.metrics
         self.global_step = checkpoint["global_step"]
+        self._env_states = checkpoint["env_states"] or self._env_states
+        env_state.restore(self.envs, checkpoint["env_states"])
         reason = "total_timesteps" if self.global_step == self.final_step else self._scores.rule_that_holds(self.args)
         if metrics["finished"] and reason:
             self.status, self._stop_reason = "finished", metrics.get("stop_reason", reason)
@@ -129,7 +131,8 @@ class Run(Member):
     def _start(self) -> None:
         self._scores.start_clocks(self.envs.created_at)
         self._signals.held = False
-        self._start_together([str(self.folder), self.global_step, self._already_finished])
+        resumed = self._env_states if self.args.resume else None
+        self._start_together([str(self.folder), self.global_step, self._already_finished, resumed])
 
     def _train(self) -> Iterator[None]:
         try:
@@ -172,7 +175,7 @@ class Run(Member):
             self.global_step = steps.stop
             scores.add_episodes(report.episodes, steps, report.oldest_age)
             scores.read_clocks()
-            self._checkpointer.take_snapshot(self.global_step)
+            self._checkpointer.take_snapshot(self.global_step, self._env_states)
             if groups := getattr(self.state.get("optimizer"), "param_groups", None):
                 values.setdefault("charts/learning_rate", float(groups[0]["lr"]))
             if scores.returns:

@@ -16,6 +16,7 @@ from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.tally import Tally
 from cleanrl_utils.envs.vector import Envs
 from cleanrl_utils.hardware import ranks
+from cleanrl_utils.run import env_state
 from cleanrl_utils.run.joining import whole
 from cleanrl_utils.run.outliers import Outliers
 from cleanrl_utils.run.scores import oldest_age
@@ -50,7 +51,8 @@ class Member:
         self.final_step = self.args.num_iterations * self.args.batch_size
         self._already_finished = False
         self._stop_reason = "total_timesteps"
-        self._tally = Tally(envs.action_space, args.log_info)
+        self._info_keys = (*args.log_info, *envs.charted)
+        self._tally = Tally(envs.action_space, self._info_keys)
         self._outliers = Outliers(envs.observation_space, self.args.num_envs)
 
     def __enter__(self) -> Self:
@@ -63,7 +65,8 @@ class Member:
 
     def _around_the_loop(self) -> Iterator[None]:
         self._meet()
-        folder, self.global_step, self._already_finished = self._start_together(None)
+        folder, self.global_step, self._already_finished, env_states = self._start_together(None)
+        env_state.restore(self.envs, env_states)
         self.folder = Path(folder)  # on the first process's machine
         seed_everything(rank_seed(self.args.seed, ranks.own_rank(), self.global_step))
         with suppress(Stop):
@@ -72,10 +75,11 @@ class Member:
         self._summary = ranks.from_first(None)
 
     def _meet(self) -> None:
-        self.envs.keep_info(*self.args.log_info)
+        self.envs.keep_info(*self._info_keys)
         self.envs.tally = self._tally
         self.envs.on_step = self._outliers.add
         self._team = ranks.share and Team(self.envs, self.state, ranks.share)
+        self._env_states = env_state.gathered(self.envs)
 
     def _start_together(self, start: Any) -> Any:
         """Take the first process's state, and return its `start`."""
@@ -106,6 +110,7 @@ class Member:
         values = {tag: float(value) for tag, value in metrics.items()}
         self._outliers.look()
         self._check_finite(values)
+        self._env_states = env_state.gathered(self.envs)
         report = Report(values, [self._tally.moments()], self.envs.take_episodes(), oldest_age(self.envs))
         for_callback, rule = ranks.from_first(self._record(self._team.pool(report) if self._team else report))
         reason = "callback" if ranks.join(np.array([self._asks_to_stop(for_callback)])).any() else rule
@@ -142,5 +147,6 @@ class Member:
 
     def _begin_iteration(self) -> None:
         ranks.join(np.zeros(1))  # all wait here for the first, whose evaluation may outlast NCCL's time-out
+        self.envs.set_progress(self.global_step / self.final_step)
         self._tally.restart()
         self._outliers.restart(self.global_step)

@@ -9,6 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from cleanrl_utils.base.curriculum import set_progress
 from cleanrl_utils.base.errors import RunError, UsageError, first_line, raised_by_users_code, warn
 from cleanrl_utils.base.info import one_reward
 from cleanrl_utils.base.seeding import own_random_streams
@@ -72,6 +73,7 @@ class Watchers:
                 if not self._has_borrowed:
                     warn(f"Evaluation borrows a training environment, and cuts its episode, since {error}")
                 env, self._has_borrowed = borrowed, True
+                set_progress(env, 1.0)
             yield env
 
     def evaluate(self, snapshot: Checkpoint) -> Evaluation:

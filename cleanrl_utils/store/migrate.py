@@ -128,6 +128,7 @@ def _fill_in_layouts(description: dict[str, Any]) -> list[str]:
 def complete_checkpoint(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
     """The checkpoint, with every key that the support code reads."""
     defaults = {"script_is_builtin": True, "run_name": path.resolve().parent.name, "recent_successes": []}
+    defaults |= {"env_states": None}
     defaults |= {"script_sha256": None, "code_sha256": checkpoint.get("script_sha256"), "env_sha256": None}
     if "read_as" not in checkpoint["config"]:
         observation = checkpoint["spaces"].get("observation", {})

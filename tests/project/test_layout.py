@@ -16,7 +16,7 @@ LAYERS = [
     "benchmark compare evaluate render export tuner diagnose runs __init__",
     "script",
     "run viewer tuning",
-    "envs policy results diagnosis",
+    "envs robots policy results diagnosis",
     "store hardware",
     "config spaces sweep",
     "base",
