@@ -84,6 +84,7 @@ def write_onnx(trained: Trained, args: Args) -> None:
         deployed = DeployedFlat(trained.policy, trained.checkpoint, args.named_inputs)
     with closing(trained.make_env()) as env:
         moments = list(play(trained.policy, env, episode_seeds(trained.args.seed, 1)[0], STEPS_CHECKED))
+        deployed.interface = env.unwrapped.metadata.get("interface", {})
     inputs = deployed.inputs_from(moments)
     model = to_onnx(deployed, inputs)
     if not (difference := largest_error(model, deployed, inputs)) <= TOLERANCE:

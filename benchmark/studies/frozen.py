@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 PACKAGES = ("cleanrl", "cleanrl_utils")
-CODE_SUFFIXES = (".py", ".yaml", ".html", ".js")
+CODE_SUFFIXES = (".py", ".yaml", ".html", ".js", ".xml")
 
 
 def code_in(checkout: Path, folders: Sequence[str]) -> dict[str, bytes]:

@@ -24,7 +24,7 @@ from cleanrl_utils.envs.gym_envs import GymEnvs
 from cleanrl_utils.envs.making import make_gym_env
 from cleanrl_utils.envs.mask_reader import MaskReader, find_mask, seeks_mask
 from cleanrl_utils.envs.playground_envs import PlaygroundEnv
-from cleanrl_utils.envs.registry import find_spec, is_atari, is_stock
+from cleanrl_utils.envs.registry import find_spec, is_atari, is_known, is_stock
 from cleanrl_utils.envs.simulator import OneOfVector
 from cleanrl_utils.envs.vector import Envs, SingleEnv
 from cleanrl_utils.envs.vector_envs import VectorEnvs
@@ -52,8 +52,8 @@ def load_env(args: ScriptArgs, actions: tuple[type[gym.Space], ...], flattens: b
     env: gym.Env
     if _backend(args) == "playground":
         env = PlaygroundEnv(args)
-    elif _backend(args) == "envpool" and not args.render_mode:  # it cannot draw, so a video is of Gymnasium's task
-        env = SingleEnv(EnvPoolEnvs(args, 1), args.log_info)
+    elif _backend(args) == "envpool" and not (args.render_mode and is_known(args.env_id)):  # Gymnasium draws its own
+        env = EnvPoolEnvs(args, 1).single(args)
     elif is_atari(args.env_id) and args.env_kwargs.get("obs_type") != "ram":
         raise UsageError(f"{args.env_id} is an Atari game. Train it with ppo_atari.py or ppo_qrnn.py.")
     else:
@@ -78,7 +78,9 @@ def make_batch(make_env: Callable[[Any], gym.Env], args: ScriptArgs) -> Envs:
         args.critic_only_keys = tuple(dict.fromkeys([*args.critic_only_keys, *hidden]))
         _inspect(first, args)
         if _backend(args) != "gymnasium" or isinstance(first.unwrapped, OneOfVector):
-            return _make_batched(first, args, on_error.close)
+            if isinstance(single := unadapted(first), PlaygroundEnv):
+                say(single.envs.where_it_runs())
+            return widened(first, args, on_error.close)
         if args.num_envs > 256:
             _check_environments_fit(make_env, args)
         on_error.pop_all()
@@ -126,7 +128,7 @@ def _inspect(env: gym.Env, args: ScriptArgs) -> None:
         warn(f"{args.env_id} declares no time limit. If its episodes can go on for ever, give --max-episode-steps.")
 
 
-def _make_batched(first: gym.Env, args: ScriptArgs, close_first: Callable[[], None]) -> Envs:
+def widened(first: gym.Env, args: ScriptArgs, close_first: Callable[[], None] = lambda: None) -> Envs:
     """A simulator that steps all environments at once. `first` is a small batch of it."""
     single: Any = unadapted(first)
     if not isinstance(single, SingleEnv | OneOfVector):
@@ -135,8 +137,6 @@ def _make_batched(first: gym.Env, args: ScriptArgs, close_first: Callable[[], No
     if isinstance(single, SingleEnv):
         close_first()
         envs = type(single.envs)(args, args.num_envs)  # type: ignore[arg-type, call-arg]
-        if isinstance(single, PlaygroundEnv):
-            say(single.envs.where_it_runs())
         envs.observation_space, envs.frames = first.observation_space, encoding_of(first.observation_space).frames
         return envs
     if not isinstance(first, Adapter):

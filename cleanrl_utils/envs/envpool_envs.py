@@ -13,9 +13,9 @@ import numpy as np
 from cleanrl_utils.base.errors import UsageError, first_line, import_extra
 from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.making import make_gym_env
-from cleanrl_utils.envs.vector import Envs, Step
+from cleanrl_utils.envs.vector import Envs, SingleEnv, Step
 from cleanrl_utils.hardware.cores import thread_count
-from cleanrl_utils.hardware.opengl import ensure_opengl
+from cleanrl_utils.hardware.opengl import ensure_opengl, load_egl
 from cleanrl_utils.spaces.encoded import Encoded
 
 _CONTACTS = {"post_constraint": True, "use_contact_force": True, "contact_cost_weight": 0.0}
@@ -48,6 +48,10 @@ class EnvPoolEnvs(Envs):
         self._options |= {"num_envs": num_envs, "num_threads": min(num_envs, thread_count(args))}
         if args.max_episode_steps:
             self._options["max_episode_steps"] = args.max_episode_steps
+        if args.render_mode:
+            load_egl()
+            size = {"render_width": args.video_size, "render_height": args.video_size * 3 // 4}
+            self._options |= {"render_mode": args.render_mode, **size}
         try:
             with warnings.catch_warnings(action="ignore"):  # about the precision of its own bounds
                 spec = self._envpool.make_spec(self._id, **self._options)
@@ -57,6 +61,7 @@ class EnvPoolEnvs(Envs):
                 f"EnvPool cannot create {args.env_id} ({first_line(error)}). Check --env-kwargs."
             ) from None
         self.max_episode_steps = spec.config.max_episode_steps
+        self._step_seconds = getattr(spec.config, "ctrl_dt", None)
         self._pool: Any = None
         self._keys = sorted(space) if isinstance(space, gym.spaces.Dict) else None  # as Gymnasium flattens them
         if self._keys and as_gymnasium and args.env_id.startswith("dm_control/"):
@@ -67,6 +72,11 @@ class EnvPoolEnvs(Envs):
         if self._keys:
             flat = Encoded(gym.spaces.Dict({key: space[key] for key in self._keys}))
         super().__init__(num_envs, flat, action_space)
+
+    def single(self, args: ScriptArgs) -> gym.Env:
+        env = SingleEnv(self, args.log_info, (lambda: self._pool.render()[0]) if args.render_mode else None)
+        env.metadata = {"render_fps": self._step_seconds and 1 / self._step_seconds}
+        return env
 
     def _flatten(self, obs: Any) -> np.ndarray:
         parts = [obs] if self._keys is None else [obs[key] for key in self._keys]

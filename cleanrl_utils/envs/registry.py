@@ -2,7 +2,7 @@
 
 import importlib.util
 import warnings
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -35,6 +35,13 @@ def find_spec(env_id: str) -> EnvSpec:
     if newest and is_gym_mujoco(newest) and (name in REMOVED_FROM_MUJOCO or spec.version in (2, 3)):
         raise UsageError(f"{name} cannot load on current MuJoCo. Use --env-id {newest.id}.")
     return spec
+
+
+def is_known(env_id: str) -> bool:
+    """Whether Gymnasium can make it."""
+    with suppress(UsageError):
+        return bool(find_spec(env_id))
+    return False
 
 
 def _register_dm_control() -> None:

@@ -1,5 +1,6 @@
 """Find an OpenGL back end for MuJoCo. It reads MUJOCO_GL once, on import, and never falls back by itself."""
 
+import ctypes
 import functools
 import importlib
 import os
@@ -65,6 +66,15 @@ def ensure_opengl() -> None:
     if backend not in (chosen, "glfw", getattr(sys.modules.get("dm_control._render"), "BACKEND", backend)):
         raise UsageError(f"dm_control was imported before a renderer was chosen. Set MUJOCO_GL={backend}.")
     os.environ["MUJOCO_GL"] = backend
+
+
+def load_egl() -> None:
+    """For the MuJoCo inside EnvPool, which ends the process unless this library is loaded already."""
+    if sys.platform != "linux":
+        return
+    if not _works("egl"):
+        raise UsageError("EnvPool draws with EGL. On Debian or Ubuntu, run: apt install libegl1 libgl1-mesa-dri")
+    ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
 
 
 @functools.cache

@@ -43,8 +43,8 @@ def decide(policy: Any, obs: Tensor, state: Any, legal: Any, deterministic: bool
     return (policy(obs, **options), None) if state is None else policy(obs, state, **options)
 
 
-def first_state(policy: Any) -> Tensor | None:
-    return policy.initial_state(1) if hasattr(policy, "initial_state") else None
+def first_state(policy: Any, count: int = 1) -> Tensor | None:
+    return policy.initial_state(count) if hasattr(policy, "initial_state") else None
 
 
 class TrainedPolicy(nn.Module):

@@ -1,7 +1,7 @@
 """A policy with the inputs that its exported file has: only what the actor sees, as one vector or by name."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -50,6 +50,7 @@ class Deployed(nn.Module):
     """In a subclass, `forward` takes the file's inputs, with a mask last, and `inputs_from` gives examples of them."""
 
     output_names: list[str]
+    interface: Mapping[str, Any] = {}  # what the task says of its rate, its actuators and its units
 
     def __init__(self, policy: Any, checkpoint: Checkpoint) -> None:
         super().__init__()
@@ -73,6 +74,7 @@ class Deployed(nn.Module):
             "frame_stack": self._space.frames,
             "wrappers": self._config["wrappers"],
             "action_space": str(self._action_space),
+            **({"interface": self.interface} if self.interface else {}),
         }
 
     def annotate(self, model: Any) -> None:
@@ -91,6 +93,11 @@ class Deployed(nn.Module):
             notes.append(f"It takes the last {self._space.frames} observations, the oldest first.")
         if wrappers := self._config["wrappers"]:
             notes.append(f"The wrappers are not in the file: {', '.join(wrappers)}.")
+        for name, value in self.interface.items():
+            if isinstance(value, Mapping):
+                notes += [f"{name}:", *(f"  {entry}: {text}" for entry, text in value.items())] if value else []
+            else:
+                notes.append(f"{name}: {', '.join(map(str, value)) if isinstance(value, list) else value}")
         return notes
 
 

@@ -1,6 +1,7 @@
 """Play episodes with a trained policy. Training, videos and the commands all play through this."""
 
 import math
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from cleanrl_utils.base.curriculum import set_progress
 from cleanrl_utils.base.errors import RunError, UsageError, raised_by_users_code
-from cleanrl_utils.base.info import info_numbers, one_reward, stack_info, success_of, success_rate
+from cleanrl_utils.base.info import SUCCESS_KEYS, info_numbers, one_reward, stack_info, success_of, success_rate
 from cleanrl_utils.base.layers import time_limit
 from cleanrl_utils.base.progress import figure
 from cleanrl_utils.base.seeding import EVALUATION, env_seeds
@@ -64,25 +65,76 @@ def step_cap(env: gym.Env, requested: int | None) -> int:
     return requested or time_limit(env) or DEFAULT_STEP_CAP
 
 
+def _actions(policy: Any, moments: Sequence[Moment], deterministic: bool) -> tuple[np.ndarray, Sequence[Any]]:
+    """One call of the policy for all these episodes. Returns the action and the next state of each."""
+    first, obs = moments[0], torch.from_numpy(np.array([moment.obs for moment in moments]))
+    state = None if first.state is None else torch.cat([moment.state for moment in moments])
+    legal = None if first.legal is None else np.concatenate([moment.legal for moment in moments])
+    with torch.inference_mode():
+        actions, state = decide(policy, obs, state, legal, deterministic)
+    return actions.numpy(), [None] * len(moments) if state is None else state.split(1)
+
+
+def _next(env: gym.Env, moment: Moment, action: np.ndarray, state: Any) -> Moment:
+    obs, reward, terminated, truncated, info = env.step(action)
+    reward, obs = float(reward) if isinstance(reward, float) else one_reward(reward), np.array(obs)
+    if not (math.isfinite(reward) and (obs.dtype.kind != "f" or np.count_nonzero(np.isfinite(obs)) == obs.size)):
+        what = "an observation" if math.isfinite(reward) else "a reward"
+        raise RunError(f"the environment returned {what} that is NaN or infinite, in evaluation.")
+    return Moment(moment.step + 1, obs, reward, bool(terminated or truncated), state, info)
+
+
+def _play_copies(
+    policy: Any, envs: Sequence[gym.Env], seeds: Sequence[int], max_steps: int, deterministic: bool
+) -> Iterator[tuple[int, Moment]]:
+    """Each moment, with its episode's number. Every seed is played to its end, so short episodes gain no weight."""
+    waiting, free, dtype = deque(enumerate(seeds)), list(envs), envs[0].action_space.dtype
+    playing: list[tuple[int, gym.Env, Moment]] = []
+    while playing or waiting:
+        while free and waiting:
+            env, (episode, seed) = free.pop(), waiting.popleft()
+            with raised_by_users_code("the environment"):
+                obs, info = env.reset(seed=seed)
+            playing.append((episode, env, moment := Moment(0, np.array(obs), state=first_state(policy), info=info)))
+            yield episode, moment
+        actions, states = _actions(policy, [moment for _, _, moment in playing], deterministic)
+        with raised_by_users_code("the environment"):
+            moves = zip(playing, actions.astype(dtype), states)
+            stepped = [(episode, env, _next(env, moment, *move)) for (episode, env, moment), *move in moves]
+        playing = []
+        for episode, env, moment in stepped:
+            yield episode, moment
+            if moment.ended or moment.step >= max_steps:
+                free.append(env)
+            else:
+                playing.append((episode, env, moment))
+
+
+def _play_batches(
+    policy: Any, envs: Any, seeds: Sequence[int], max_steps: int, deterministic: bool
+) -> Iterator[tuple[int, Moment]]:
+    """The same on an `Envs`, of which only the first episodes count."""
+    for first in range(0, len(seeds), envs.num_envs):
+        own = list(seeds[first : first + envs.num_envs])
+        obs, playing = envs.reset(own + own[:1] * (envs.num_envs - len(own))), list(range(len(own)))
+        state = first_state(policy, envs.num_envs)
+        while playing:
+            with torch.inference_mode():
+                actions, state = decide(policy, torch.from_numpy(obs), state, envs.legal, deterministic)
+            ages, step = envs.ages, envs.step(actions.numpy())
+            obs, ended = step.obs, (step.terminated | step.truncated).tolist()
+            rewards = np.where(envs.idle, 0.0, step.reward).tolist()
+            columns = [(name, rows) for name, rows in envs.info.items() if not np.isnan(rows).all()]
+            age = int(ages[playing[0]]) + 1
+            for index in playing:
+                info = {name: rows[index] for name, rows in columns}
+                yield first + index, Moment(age, obs[index], rewards[index], ended[index], info=info)
+            playing = [index for index in playing if not ended[index] and age < max_steps]
+
+
 def play(policy: Any, env: gym.Env, seed: int, max_steps: int, deterministic: bool = True) -> Iterator[Moment]:
     """One episode, from its reset. A policy with an `initial_state` is recurrent, and its state is carried."""
-    state = first_state(policy)
-    with raised_by_users_code("the environment"):
-        first_obs, info = env.reset(seed=seed)
-    moment = Moment(0, np.array(first_obs), state=state, info=info)
-    yield moment
-    while not moment.ended and moment.step < max_steps:
-        with torch.inference_mode():
-            actions, state = decide(policy, torch.from_numpy(moment.obs[None]), state, moment.legal, deterministic)
-        action = actions.numpy().astype(env.action_space.dtype)[0]
-        with raised_by_users_code("the environment"):
-            next_obs, reward, terminated, truncated, info = env.step(action)
-        reward, ended = one_reward(reward), bool(terminated or truncated)
-        moment = Moment(moment.step + 1, np.array(next_obs), reward, ended, state, info)
-        if not (np.isfinite(moment.reward) and np.isfinite(next_obs).all()):
-            what = "an observation" if np.isfinite(moment.reward) else "a reward"
-            raise RunError(f"the environment returned {what} that is NaN or infinite, in evaluation.")
-        yield moment
+    return (moment for _, moment in _play_copies(policy, [env], [seed], max_steps, deterministic))
 
 
 @dataclass
@@ -132,21 +184,26 @@ def evaluate_policy(
     success_at: str = "last",
     info_keys: Sequence[str] = (),
 ) -> Evaluation:
-    evaluation = Evaluation([], 0, step_cap(env, max_steps))
-    infos = []
-    for episode_seed in episode_seeds(seed, episodes):
-        total, success, steps = 0.0, math.nan, []
-        for moment in play(policy, env, episode_seed, evaluation.cap, deterministic):
-            total += moment.reward
-            if moment.step and success_at == "any":
-                success = np.fmax(success, success_of(moment.info))
-            if moment.step and info_keys:
-                steps.append(info_numbers(moment.info, info_keys))
-        success = float(np.fmax(success, success_of(moment.info)))
-        evaluation.returns.append(total)
-        evaluation.successes.append(None if math.isnan(success) else success)
-        evaluation.capped += not moment.ended
-        infos.append({name: _last_and_mean(column) for name, column in stack_info(steps).items()})
+    """An `env` with `for_episodes` plays several at once, under one call of the policy."""
+    evaluation = Evaluation([0.0] * episodes, 0, step_cap(env, max_steps), [None] * episodes)
+    players: Any = env.for_episodes(episodes) if hasattr(env, "for_episodes") else [env]
+    if not isinstance(players, list):
+        players.keep_info(*SUCCESS_KEYS, *info_keys)
+    play_all = _play_copies if isinstance(players, list) else _play_batches
+    steps: dict[int, list[dict[str, np.ndarray]]] = defaultdict(list)
+    infos: list[dict[str, dict[str, float]]] = [{}] * episodes
+    for episode, moment in play_all(policy, players, episode_seeds(seed, episodes), evaluation.cap, deterministic):
+        if not moment.step:
+            continue
+        evaluation.returns[episode] += moment.reward
+        is_last = moment.ended or moment.step >= evaluation.cap
+        if (is_last or success_at == "any") and not math.isnan(success := success_of(moment.info)):
+            evaluation.successes[episode] = max(success, evaluation.successes[episode] or success)
+        if info_keys:
+            steps[episode].append(info_numbers(moment.info, info_keys))
+        if is_last:
+            evaluation.capped += not moment.ended
+            infos[episode] = {name: _last_and_mean(rows) for name, rows in stack_info(steps.pop(episode, [])).items()}
     for name in dict.fromkeys(name for info in infos for name in info if info[name]):
         evaluation.info[name] = {kind: [info.get(name, {}).get(kind) for info in infos] for kind in ("last", "mean")}
     return evaluation

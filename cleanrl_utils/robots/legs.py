@@ -1,6 +1,7 @@
 """Find a legged robot's base, feet and standing pose from the shape of its model. No name plays a part."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -171,7 +172,10 @@ def _bent(model: Any, qpos: np.ndarray, legs: list[Leg]) -> np.ndarray:
 
 
 def find_stance(model: Any, base: int, keyframe: str | None, feet: Sequence[str]) -> tuple[np.ndarray, list[Leg], str]:
-    """The standing pose, its legs, and where that pose is from: the first keyframe that stands, or else the model's."""
+    """The standing pose, its legs, and where it is from.
+
+    That is the first keyframe that stands, unless the model's own pose stands on more feet.
+    """
     ground = Ground(model, base)
     named = [int(model.body_weldid[find(model, "body", name, model.nbody)]) for name in feet]
     keys = range(model.nkey) if keyframe is None else [find(model, "key", keyframe, model.nkey)]
@@ -179,20 +183,23 @@ def find_stance(model: Any, base: int, keyframe: str | None, feet: Sequence[str]
     if keyframe is None:
         poses = [pose for pose in poses if (pose[1] != model.qpos0).any()]
         poses += [("the model's own pose", qpos, True) for qpos in (model.qpos0, within_limits(model, model.qpos0))]
+    standing: dict[bool, tuple[np.ndarray, list[Leg], str, bool]] = {}
     problems = {}
-    for source, given, may_bend in poses:
+    for source, given, is_own in poses:
         try:
             if (qpos := ground.lowered(given)) is None:
                 raise UsageError("no shape of it collides with the floor")
-            legs = _legs_in(ground, qpos, named)
-            if may_bend and ((bent := _bent(model, qpos, legs)) != qpos).any():
-                qpos, source = ground.lowered(bent), f"{source}, with its legs bent"
-                legs = _legs_in(ground, qpos, [leg.foot for leg in legs])  # type: ignore[arg-type]
-            return qpos, legs, source  # type: ignore[return-value]
+            standing.setdefault(is_own, (qpos, _legs_in(ground, qpos, named), source, is_own))
         except UsageError as problem:
             problems[source] = problem
-    reasons = "; ".join(f"in {source}, {problem}" for source, problem in problems.items())
-    raise UsageError(f"the robot does not stand on legs: {reasons}. Add a <keyframe> in which it stands on its feet.")
+    if not standing:
+        reasons = "; ".join(f"in {source}, {problem}" for source, problem in problems.items())
+        raise UsageError(f"the robot does not stand on legs: {reasons}. Add a <keyframe> in which it does.")
+    qpos, legs, source, is_own = max(standing.values(), key=lambda stance: len(stance[1]))
+    if is_own and (bent := ground.lowered(_bent(model, qpos, legs))) is not None and (bent != qpos).sum() > 1:
+        with suppress(UsageError):
+            return bent, _legs_in(ground, bent, [leg.foot for leg in legs]), f"{source}, with its legs bent"
+    return qpos, legs, source
 
 
 def alternating_gait(places: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from cleanrl_utils.base.info import one_reward
 from cleanrl_utils.base.seeding import own_random_streams
 from cleanrl_utils.config.run_args import PixelArgs, ScriptArgs
 from cleanrl_utils.envs.adapter import unadapted
+from cleanrl_utils.envs.copies import SideBySide
 from cleanrl_utils.envs.vector import Envs
 from cleanrl_utils.policy import video
 from cleanrl_utils.policy.evaluation import Evaluation, evaluate_policy, held_out, open_env
@@ -66,7 +67,7 @@ class Watchers:
         """A new one, or else a copy that is training: a real robot cannot be opened twice."""
         with own_random_streams(self._args.seed), ExitStack() as stack:
             try:
-                env = stack.enter_context(closing(self._open(self._args)))
+                env: gym.Env = stack.enter_context(closing(SideBySide(self._open, self._args)))
             except RunError as error:
                 if self._is_held_out or (borrowed := self._envs.lend()) is None:
                     raise

@@ -15,6 +15,7 @@ import numpy as np
 
 from cleanrl_utils.base.errors import UsageError
 from cleanrl_utils.envs.drawing import mujoco_simulation
+from cleanrl_utils.envs.registry import is_known
 from cleanrl_utils.policy.evaluation import episode_seeds, play, step_cap
 from cleanrl_utils.policy.trained import Trained
 from cleanrl_utils.policy.video import steps_per_second
@@ -108,7 +109,7 @@ def _posed(model: Any, data: Any) -> Any:
 def record_replay(trained: Trained, episodes: int, max_steps: int | None, deterministic: bool) -> Replay:
     args = trained.args
     replay: Replay = {"title": f"{args.env_id}: {args.exp_name}", "meshes": {}, "episodes": []}
-    if getattr(args, "env_backend", None) == "envpool":  # it keeps its simulation to itself
+    if getattr(args, "env_backend", None) == "envpool" and is_known(args.env_id):  # it keeps its simulation to itself
         args = dataclasses.replace(args, env_backend="gymnasium")
     with closing(trained.make_env(args)) as env:
         if mujoco_simulation(env) is None:
