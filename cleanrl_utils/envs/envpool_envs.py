@@ -15,7 +15,7 @@ from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.making import make_gym_env
 from cleanrl_utils.envs.vector import Envs, SingleEnv, Step
 from cleanrl_utils.hardware.cores import thread_count
-from cleanrl_utils.hardware.opengl import ensure_opengl, load_egl
+from cleanrl_utils.hardware.opengl import ensure_envpool_draws, ensure_opengl, load_egl_first
 from cleanrl_utils.spaces.encoded import Encoded
 
 _CONTACTS = {"post_constraint": True, "use_contact_force": True, "contact_cost_weight": 0.0}
@@ -39,6 +39,7 @@ def _dm_control_keys(env_id: str) -> set[str]:
 
 class EnvPoolEnvs(Envs):
     def __init__(self, args: ScriptArgs, num_envs: int) -> None:
+        load_egl_first()
         self._envpool = import_extra("envpool", "envpool")
         self._id = envpool_id(args.env_id)
         if self._id not in self._envpool.list_all_envs():
@@ -49,7 +50,7 @@ class EnvPoolEnvs(Envs):
         if args.max_episode_steps:
             self._options["max_episode_steps"] = args.max_episode_steps
         if args.render_mode:
-            load_egl()
+            ensure_envpool_draws()
             size = {"render_width": args.video_size, "render_height": args.video_size * 3 // 4}
             self._options |= {"render_mode": args.render_mode, **size}
         try:

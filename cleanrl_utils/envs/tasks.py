@@ -172,6 +172,11 @@ def _register(env_id: str, entry_point: str, limit: int | None, threshold: float
         gym.register(env_id, entry_point, max_episode_steps=limit, reward_threshold=threshold)
 
 
+def _register_robot(env_id: str, name: str) -> None:
+    if env_id not in gym.registry:
+        gym.register(env_id, vector_entry_point=f"cleanrl_utils.robots.{name}")
+
+
 def register_cartpole_v2() -> None:
     """CartPole with 10,000 steps. Only on request, because it changes what `gym.make("CartPole")` gives."""
     _register("CartPole-v2", "gymnasium.envs.classic_control.cartpole:CartPoleEnv", 10_000, 9_500)
@@ -186,5 +191,5 @@ _register("PendulumNoVel-v1", f"{__name__}:PendulumNoVel", 200, None)
 _register("CameraReach-v0", f"{__name__}:CameraReach", 12, None)
 _register("CueRecall-v0", f"{__name__}:CueRecall", None, 0.95)
 _register("PixelCueRecall-v0", f"{__name__}:PixelCueRecall", None, 0.95)
-if "Walk-v0" not in gym.registry:
-    gym.register("Walk-v0", vector_entry_point="cleanrl_utils.robots.walk:Walk")
+_register_robot("Walk-v0", "walk:Walk")
+_register_robot("ArmReach-v0", "reach:Reach")

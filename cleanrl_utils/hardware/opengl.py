@@ -68,13 +68,19 @@ def ensure_opengl() -> None:
     os.environ["MUJOCO_GL"] = backend
 
 
-def load_egl() -> None:
-    """For the MuJoCo inside EnvPool, which ends the process unless this library is loaded already."""
-    if sys.platform != "linux":
-        return
-    if not _works("egl"):
+@functools.cache
+def load_egl_first() -> bool:
+    """Call before EnvPool is imported. Its MuJoCo ends the process at the first frame, unless this has worked."""
+    with suppress(OSError):
+        return "envpool" not in sys.modules and bool(ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL))
+    return False
+
+
+def ensure_envpool_draws() -> None:
+    if sys.platform == "linux" and not _works("egl"):
         raise UsageError("EnvPool draws with EGL. On Debian or Ubuntu, run: apt install libegl1 libgl1-mesa-dri")
-    ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+    if sys.platform == "linux" and not load_egl_first():
+        raise UsageError("EnvPool cannot draw, since it was imported before this library. Leave that import out.")
 
 
 @functools.cache

@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,31 +25,23 @@ def _values(text: str) -> list[Any]:
     try:
         return convert_value(f'{{"values": [{text}]}}', dict)["values"]
     except ValueError:
-        if set(text) & set("[]{}()\"'"):
+        words = [word.strip() for word in text.split(",") if word.strip()]
+        if re.search(r"""[][{}()"'\s]""", "".join(words)):
             raise
-        return [_values(word)[0] if "," in text else word.strip() for word in text.split(",") if word.strip()]
+        return [_values(word)[0] for word in words] if "," in text else words
 
 
 def read_axes(words: Sequence[str]) -> Axes:
-    """From `friction=0.4,1 mass=1,1.5`. A space after a comma, or around the sign, changes nothing."""
-    texts: list[str] = []
-    for word in words:
-        goes_on = texts and ("=" not in word[1:] or texts[-1].endswith("="))
-        is_next_name = texts and "=" in texts[-1] and not texts[-1].endswith((",", "=")) and word[:1] not in ",="
-        texts = [*texts[:-1], texts[-1] + word] if goes_on and not is_next_name else [*texts, word]
+    """From `friction=0.4,1 mass=1,1.5`. Spaces around a comma or the sign change nothing."""
     axes: Axes = {}
-    for text in texts:
+    for text in re.split(r"\s+(?=[A-Za-z_][\w.]*\s*=)", " ".join(words).strip()):
         name, _, values = (part.strip() for part in text.partition("="))
-        try:
-            if name in axes:
-                raise UsageError(f"--grid names {name} twice. Give all its values at once.")
+        if name in axes:
+            raise UsageError(f"--grid names {name} twice. Give all its values at once.")
+        with suppress(ValueError):
             axes[name] = _values(values)
-            if not (name and axes[name]):
-                raise ValueError
-        except UsageError:
-            raise
-        except ValueError:
-            raise UsageError(f"--grid takes NAME=VALUE,VALUE, such as friction=0.4,1, and not {text!r:.200}.") from None
+        if not (name and axes.get(name)):
+            raise UsageError(f"--grid takes NAME=VALUE,VALUE, such as friction=0.4,1, and not {text!r:.200}.")
     if (count := np.prod([len(values) for values in axes.values()], dtype=float)) > MOST_POINTS:
         raise UsageError(f"--grid has {count:,.0f} points, and takes up to {MOST_POINTS:,}. Give fewer values.")
     return axes

@@ -31,7 +31,8 @@ def read_model(source: str | Path) -> Any:
             return mujoco.MjSpec.from_string(source)
         if not (path := Path(source).expanduser()).is_file():
             raise UsageError(f"there is no model file {path.absolute()}. Give the path of an MJCF file as `model`.")
-        return mujoco.MjSpec.from_file(str(path.absolute()))
+        name = str(path.absolute().with_suffix(".xml"))  # MuJoCo goes by the ending, and knows no .mjcf or .XML
+        return mujoco.MjSpec.from_file(name, include={name: path.read_bytes()})
 
 
 def compiled(spec: Any) -> Any:

@@ -141,7 +141,7 @@ class Walk(Robot):
         self._up, self._z = self.sim.site_xmat[:, site, 6:], self.sim.site_xpos[:, site, 2]
         self._radius = np.maximum((self._high - self._low) / 2, 1e-6)
         self._torque = model.body_subtreemass[self._base] * 9.81 * self._leg / feet  # about what a leg bears
-        self._hold = round(COMMAND_SECONDS / self.dt)
+        self._hold = round(COMMAND_SECONDS * self._unit / self.dt)
         self._commands = np.zeros((count, self.max_episode_steps // self._hold + 2, 3))
         self._ground = np.zeros((count, feet))  # the height at which each foot last touched
         self._errors = np.zeros((count, 2))  # summed over the episode

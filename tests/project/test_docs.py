@@ -44,7 +44,7 @@ def run_line(words, monkeypatch):
     "page", [page for page in PAGES if "```sh\npython" in page.read_text("utf-8")], ids=lambda page: page.name
 )
 def test_the_commands_run(page, monkeypatch):
-    for folder in ("cleanrl", "benchmark"):
+    for folder in ("cleanrl", "cleanrl_utils", "benchmark"):
         Path(folder).symlink_to(ROOT / folder)
     monkeypatch.syspath_prepend(Path.cwd())
     if "mujoco.Renderer(" in page.read_text("utf-8"):
