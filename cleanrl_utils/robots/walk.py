@@ -26,7 +26,7 @@ WEIGHTS = {
     "bounce": -0.5,
     "height": -5.0,
     "posture": -0.3,
-    "jerk": -0.2,
+    "jerk": -0.4,
     "effort": -0.1,
     "bumps": -0.5,
 }
@@ -195,6 +195,7 @@ class Walk(Robot):
         swing = np.sin(self._phase() - 2 * np.pi * self._gait)  # [envs, feet]  above 0 while a foot should be up
         swing = np.maximum(swing, 0) * self._walked
         off_its_path = (self._foot_z - self._ground) / self._lift - swing
+        jerk = _squared((self.action - self.previous_action) / self._radius) / len(self._radius)
         terms = {
             "velocity": np.exp(-self._miss / (0.4 * self._unit)),
             "turning": np.exp(-self._turn_miss / 0.5),
@@ -205,7 +206,7 @@ class Walk(Robot):
             "bounce": np.square(self._velocity[:, 2] / self._unit) + 0.04 * _squared(self._gyro[:, :2] * self._unit),
             "height": np.square((self._above_ground() - self._height) / self._leg),
             "posture": _squared((self.positions - self.home_positions) / self._radius) / len(self._radius),
-            "jerk": _squared((self.action - self.previous_action) / self._radius) / len(self._radius),
+            "jerk": jerk * np.where(self._walked[:, 0], 1, 8),  # or it shivers as it stands
             "effort": np.minimum(_squared(self.forces / self._torque) / len(self._radius), 4),
             "bumps": self._contacts[:, -1] > self._contacts[:, :-1].sum(1),
         }
