@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, median
 
 import numpy as np
+import robots
 import speed
 from studies import BESIDE_SAC, BY_THE_CLOCK, SAC_SCORES, STUDIES, findings
 from studies.rows import BENCHMARK, RESULTS, Row, key_of, read_rows
@@ -165,6 +166,12 @@ def ranks_block(name: str) -> str:
     return f"{markdown_table(two_ranks.table(rows))}\nMeasured on {rows[0]['processor']}.\n"
 
 
+def robots_block(name: str) -> str:
+    rows = read_rows(RESULTS / f"{name}.csv")
+    made = "Made by `python benchmark/robots.py`."
+    return f"{markdown_table(robots.table(rows))}\n{made}\n" if rows else not_measured("robots.py")
+
+
 def panel_block(_: str) -> str:
     rows = [[env_id, f"{task.steps:,}", f"{task.good_score:,}"] for env_id, task in PANEL.items()]
     return markdown_table(Table("panel", ["task", "steps", "good score"], rows))
@@ -221,6 +228,7 @@ BLOCKS: dict[str, Callable[[str], str]] = {
     "speed": speed_block,
     "ranks": ranks_block,
     "panel": panel_block,
+    "robots": robots_block,
     "headline": headline_block,
 }
 BLOCK = re.compile(rf"(<!-- ({'|'.join(BLOCKS)}) (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)

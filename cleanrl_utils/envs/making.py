@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from cleanrl_utils.base.errors import RunError, UsageError, first_line, raised_by_users_code
@@ -100,6 +101,14 @@ def _make_unregistered(spec: EnvSpec, args: ScriptArgs, num_envs: int) -> Any:
     return _finished(env, args)
 
 
+def _dm_step(task: Any, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    """Shimmy's step, without its copies and its checks for other kinds of task."""
+    kind, reward, discount, obs = task.step(action)
+    is_last, info = kind.last(), {"timestep.discount": discount, "timestep.step_type": kind}
+    obs = {name: np.asarray(value) for name, value in obs.items()}
+    return obs, np.asarray(reward or 0.0).item(), is_last and discount <= 0, is_last and discount > 0, info
+
+
 def _make_registered(spec: EnvSpec, args: ScriptArgs) -> gym.Env:
     kwargs = laid_over(drawing.drawing_arguments(spec, args), args.env_kwargs)
     if is_gym_mujoco(spec) or spec.namespace == "dm_control":
@@ -111,6 +120,8 @@ def _make_registered(spec: EnvSpec, args: ScriptArgs) -> gym.Env:
     env = _gym_make(spec, args, kwargs)
     if is_dm_suite(spec) and (steps := env.unwrapped._env._step_limit) < math.inf:  # type: ignore[attr-defined]
         env.unwrapped.max_episode_steps = math.ceil(steps)  # type: ignore[attr-defined]  # Shimmy does not declare it
+    if is_dm_suite(spec):
+        env.unwrapped.step = functools.partial(_dm_step, env.unwrapped._env)  # type: ignore[attr-defined, method-assign]
     drawing.draw_quickly(env, spec, kwargs)
     return env
 
@@ -118,7 +129,9 @@ def _make_registered(spec: EnvSpec, args: ScriptArgs) -> gym.Env:
 def _gym_make(spec: EnvSpec, args: ScriptArgs, kwargs: dict[str, Any]) -> gym.Env:
     """What goes wrong in a stock environment is down to the flags. What goes wrong in a user's shows its traceback."""
     fix = "Check --env-kwargs." if args.env_kwargs else "A video needs the render mode rgb_array." * bool(kwargs)
-    if not is_stock(spec):
+    if is_stock(spec):  # these two wrappers would only cost time
+        spec = dataclasses.replace(spec, order_enforce=False, disable_env_checker=True)
+    else:
         own_code.check_arguments(_creator(spec.entry_point), args.env_id, fix, **spec.kwargs | kwargs)
     with raised_by_users_code(f"creating {args.env_id}"):
         try:

@@ -42,11 +42,16 @@ class Encoded(spaces.Box):
         bounds = (self.encode(bound) if self.as_image else bound for bound in (frame.low, frame.high))
         low, high = (stacked(None, bound, frames) for bound in bounds)
         super().__init__(low, high, dtype=frame.dtype)
+        parts = dict(source) if isinstance(source, spaces.Dict) else {}
+        is_plain = all(isinstance(part, spaces.Box) and part.dtype == self.dtype for part in parts.values())
+        self._plain_keys = list(parts) if is_plain else []  # these flatten in one call, several times as fast
 
     def encode(self, obs: Any) -> np.ndarray:
         """One frame."""
         if self.as_image:
             return np.moveaxis(obs, -1, -3) if self.layout == "hwc" else np.asarray(obs)
+        if self._plain_keys:
+            return np.concatenate([obs[key] for key in self._plain_keys], None, dtype=self.dtype, casting="unsafe")
         return spaces.flatten(self.source, obs)  # type: ignore[return-value]
 
     def encode_batch(self, obs: Any) -> np.ndarray:
