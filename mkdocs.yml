@@ -25,6 +25,7 @@ nav:
       - metrics.md
       - pendulum.md
   - How to:
+      - robots.md
       - own-task.md
       - environments.md
       - editing.md

@@ -14,10 +14,11 @@ from statistics import fmean, median
 import numpy as np
 import robots
 import speed
+import survey
 from studies import BESIDE_SAC, BY_THE_CLOCK, SAC_SCORES, STUDIES, findings
 from studies.rows import BENCHMARK, RESULTS, Row, key_of, read_rows
 from studies.tasks import MAIN_TUNED_ON, PANEL, REPLAY_TUNED_ON
-from timing import median_and_range, two_ranks
+from timing import commands, median_and_range, two_ranks
 
 from cleanrl_utils.base.files import read_json
 from cleanrl_utils.results.look import LookArgs
@@ -142,21 +143,25 @@ def race_block(name: str) -> str:
     return markdown_table(table) if table.rows else not_measured(study_command(name))
 
 
-def speed_block(line_up: str) -> str:
-    """A line-up's ratios, with its tasks side by side."""
-    command = f"speed.py --line-up {line_up} --out benchmark/results/speed.json"
-    stored = read_json(RESULTS / "speed.json")
-    entries = {key.split()[1]: entry for key, entry in stored.items() if key.split()[0] == line_up}
-    if not entries:
-        return not_measured(command)
-    columns = [speed.ratios(entry["contenders"]) for entry in entries.values()]
-    rows = [
-        [name, *(median_and_range(column[name]) if name in column else "" for column in columns)]
-        for name in dict.fromkeys(name for column in columns for name in column)
-    ]
-    table = markdown_table(Table(line_up, ["ratio of speeds", *entries], rows))
-    processor = next(iter(entries.values()))["processor"]
-    return f"{table}\nMade by `python benchmark/{command} --env-ids {' '.join(entries)}`, on {processor}.\n"
+def training_block(_: str) -> str:
+    """Every ratio of the survey's line-ups, with the peak memory of both sides."""
+    stored, rows = read_json(RESULTS / "speed.json"), []
+    entries = [(name, env_id) for name, env_ids in survey.TRAINING.items() for env_id in env_ids]
+    for name, env_id in entries:
+        result = stored.get(f"{name} {env_id}", {}).get("contenders", {})
+        for pair, rounds in speed.ratios(result).items():
+            sides = [result[side][-1]["megabytes"] for side in pair.split(" / ") if side in result]
+            memory = " / ".join(f"{megabytes:.0f}" for megabytes in sides) if len(sides) == 2 else ""
+            rows.append([name, env_id, pair, median_and_range(rounds), memory])
+    if not rows:
+        return not_measured("survey.py")
+    table = markdown_table(Table("training", ["line-up", "task", "contenders", "ratio of speeds", "peak MB"], rows))
+    return f"{table}\nMeasured on {next(iter(stored.values()))['processor']}.\n"
+
+
+def commands_block(name: str) -> str:
+    rows = read_rows(RESULTS / f"{name}.csv")
+    return markdown_table(commands.table(rows)) if rows else not_measured("survey.py --parts commands")
 
 
 def ranks_block(name: str) -> str:
@@ -225,7 +230,8 @@ BLOCKS: dict[str, Callable[[str], str]] = {
     "scores": scores_block,
     "mean": mean_block,
     "race": race_block,
-    "speed": speed_block,
+    "training": training_block,
+    "timed": commands_block,
     "ranks": ranks_block,
     "panel": panel_block,
     "robots": robots_block,

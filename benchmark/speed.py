@@ -17,7 +17,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from studies.frozen import commit_of
 from timing import median_and_range, processor
@@ -30,7 +30,8 @@ from cleanrl_utils.results.tables import Table, markdown_table, print_table
 from cleanrl_utils.sweep.job import THREAD_VARIABLES
 
 HERE = Path(__file__).resolve().parent
-LineUp = Literal["peers", "alone", "scaling", "envpool", "replay", "recurrent", "scans", "atari", "widths", "devices"]
+WithPeers = Literal["peers", "cores", "discrete", "structured", "recurrent", "replay", "atari", "evaluation"]
+LineUp = Literal[WithPeers, "robots", "alone", "scaling", "envpool", "scans", "widths", "devices"]
 Result = dict[str, Any]  # contender -> its warm-up report, then one report for each round
 
 
@@ -63,6 +64,26 @@ LINE_UPS = {
         "SBX, equal": Contender("sbx_equal"),
         "TorchRL, equal": Contender("torchrl_equal"),
     },
+    "cores": {
+        "ours, equal": Contender("ours_equal", 2),
+        "SB3, equal": Contender("sb3_equal", 2),
+        "SB3 in processes, equal": Contender("sb3_equal", 2, {"in_processes": True}),
+    },
+    "discrete": {
+        "ours": Contender("ours_discrete"),
+        "SB3": Contender("sb3"),
+        "ours, equal": Contender("ours_equal", flags={"script": "ppo"}),
+        "SB3, equal": Contender("sb3_equal"),
+        "SBX, equal": Contender("sbx_equal"),
+    },
+    "structured": {
+        "ours, equal": Contender("ours_structured"),
+        "SB3, equal": Contender("sb3_structured"),
+        "ours, equal, two cores": Contender("ours_structured", 2),
+        "SB3, equal, two cores": Contender("sb3_structured", 2),
+    },
+    "evaluation": {"ours": Contender("our_evaluation"), "SB3": Contender("sb3_evaluation")},
+    "robots": {"ours": Contender("robot", 2), "limit": Contender("robot", 2, {"is_bare": True})},
     "alone": {"ours": Contender("ours")},
     "scaling": {
         f"{count} environments": Contender("ours", flags={"num_envs": count, "num_steps": 2048 // count})
@@ -80,6 +101,7 @@ LINE_UPS = {
     },
     "recurrent": {
         "qrnn": Contender("ours_recurrent"),
+        "qrnn, not compiled": Contender("ours_recurrent", flags={"compile": False}),
         "lstm": Contender("ours_recurrent", flags={"rnn": "lstm"}),
         "RecurrentPPO": Contender("recurrent_ppo"),
     },
@@ -110,6 +132,8 @@ RATIOS = [
     ("ours, two cores", "SB3"),
     ("ours, not compiled", "SB3"),
     ("ours, equal", "SB3, equal"),
+    ("ours, equal", "SB3 in processes, equal"),
+    ("ours, equal, two cores", "SB3, equal, two cores"),
     ("ours, equal", "SBX, equal"),
     ("ours, equal", "TorchRL, equal"),
     ("ours", "limit"),
@@ -117,6 +141,7 @@ RATIOS = [
     ("replay", "SB3 SAC"),
     ("replay", "SBX SAC"),
     ("qrnn", "RecurrentPPO"),
+    ("qrnn, not compiled", "RecurrentPPO"),
     ("parallel, 256 cells", "loop, 256 cells"),
     ("parallel, 2048 cells", "loop, 2048 cells"),
     *((f"{width} wide, 2 cores", f"{width} wide, 1 core") for width in (256, 512)),
@@ -131,7 +156,7 @@ class Args:
     env_ids: tuple[str, ...] = ("HalfCheetah-v4",)  # environments to time
     line_up: LineUp = "peers"  # who is timed
     only: tuple[str, ...] = ()  # just these contenders, by name
-    against: str | None = None  # another checkout of this project, whose main script joins the line-up
+    against: str | None = None  # another checkout of this project, which joins the line-up as ours does
     rounds: int = 5  # turns for each contender
     seconds: float = 2.0  # least length of a turn
     cuda: bool = False  # let our scripts and Stable-Baselines3 use a GPU
@@ -250,13 +275,14 @@ def main(args: Args) -> None:
     if args.against:
         if not Path(args.against, "cleanrl/ppo_continuous_action.py").is_file():
             raise UsageError(f"--against {args.against} is no checkout of this project. Make one with git worktree.")
-        other = Contender("ours", variables={"PYTHONPATH": str(Path(args.against).absolute())})
+        variables = {"PYTHONPATH": str(Path(args.against).absolute())}
+        other = line_up.get("ours", Contender("ours"))._replace(variables=variables)
         line_up = line_up | {"other checkout": other}
     if args.rounds < 1 or set(args.only) - set(line_up):
         raise UsageError(f"--rounds must be 1 or more, and --only takes names from: {'; '.join(line_up)}.")
     if args.out and any(entry.get("processor") != processor() for entry in read_json(Path(args.out)).values()):
         raise UsageError(f"{args.out} holds timings from another processor. Delete it, or give another --out.")
-    if args.line_up in ("peers", "replay", "recurrent", "atari"):
+    if args.line_up in get_args(WithPeers):
         import_extra("stable_baselines3", "peers")
     if args.line_up == "atari" and not importlib.util.find_spec("cv2"):
         raise UsageError("Stable-Baselines3's Atari wrappers need OpenCV: pip install opencv-python-headless")

@@ -27,10 +27,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cleanrl_utils.script import Addition, Inherited, Network, rules
+from cleanrl_utils.script import Addition, Hardware, Inherited, Network, rules
 from cleanrl_utils.script import ScriptArgs, exit_on_error, parse_args, prepared
 from cleanrl_utils.script import Envs, Factory, choices_of, flatten, load_env, make_batch, without_idle
-from cleanrl_utils.script import place
+from cleanrl_utils.script import CompiledStep, place, repays_compiling
 from cleanrl_utils.script import ActorInputs, Checkpoint, TrainedPolicy
 from cleanrl_utils.script import load_checkpoint, load_part, stored_args, stored_spaces
 from cleanrl_utils.script import Callback, Run, Summary, advantage_metrics, loss_metrics, mean_metrics
@@ -72,6 +72,7 @@ class Args(ScriptArgs):
     norm_reward: Addition[bool] = True  # divide rewards by the usual deviation of the discounted return
     centre_rewards: Addition[bool] = True  # and first lower every value by that of an average state
     layer_norm: Addition[Inherited[bool]] = True  # normalise each hidden layer
+    compile: Hardware[bool | None] = None  # torch.compile the update; by default if the run is long enough to repay it
 
 
 # Environments
@@ -343,8 +344,10 @@ def collect_rollout(
     for t in range(args.num_steps):
         if envs.legal is not None:
             legal[t] = torch.from_numpy(envs.legal)
-        actions, outputs = agent.act(obs[t], legal[t])
-        step = envs.step(agent.distribution.to_env(actions).cpu().numpy())
+        with torch.inference_mode():  # faster still than no_grad
+            actions, outputs = agent.act(obs[t], legal[t])
+            moves = agent.distribution.to_env(actions).cpu().numpy()
+        step = envs.step(moves)
         choices.append((actions, outputs))
         rewards[t] = step.reward
         terminated[t] = step.terminated
@@ -431,7 +434,7 @@ class Batch(NamedTuple):
     returns: Tensor  # [batch]  the critic's targets
 
 
-def ppo_loss(agent: Agent, batch: Batch, clip_coef: float, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+def ppo_loss(agent: Agent, batch: Batch, clip_coef: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """L = -min(r A, clip(r, 1 - eps, 1 + eps) A) + c_vf (V - R)^2 / 2 - c_ent H, with r = pi(a) / pi_old(a)."""
     outputs = agent.get_outputs(batch.obs, batch.legal)
     values = agent.get_value(batch.obs)
@@ -452,8 +455,21 @@ def ppo_loss(agent: Agent, batch: Batch, clip_coef: float, args: Args) -> tuple[
 # Update
 
 
+def gradient_step(
+    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, indices: Tensor, clip_coef: Tensor, args: Args
+) -> dict[str, Tensor]:
+    """Learn from one minibatch. --compile turns this whole function into one graph."""
+    minibatch = Batch(*[column.index_select(0, indices) for column in batch])
+    loss, metrics = ppo_loss(agent, minibatch, clip_coef, args)
+    optimizer.zero_grad()
+    loss.backward()
+    metrics["losses/grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+    optimizer.step()
+    return metrics
+
+
 def update(
-    agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, clip_coef: float, args: Args
+    agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, step: Callable, clip_coef: Tensor, args: Args
 ) -> dict[str, Tensor]:
     """Make `update_epochs` passes over a rollout, and return the last pass's metrics."""
     obs, legal, actions = (column.flatten(0, 1) for column in (rollout.obs[:-1], rollout.legal, rollout.actions))
@@ -470,15 +486,8 @@ def update(
         weights = standardised(advantages, advantages[real]) if args.norm_adv else advantages
         batch = Batch(obs, legal, actions, log_probs, first_values, weights, returns)
         order = without_idle(torch.randperm(args.batch_size, device=obs.device), rollout.idle)
-        history = []
-        for indices in order.tensor_split(args.num_minibatches):
-            minibatch = Batch(*[column.index_select(0, indices) for column in batch])
-            loss, metrics = ppo_loss(agent, minibatch, clip_coef, args)
-            optimizer.zero_grad()
-            loss.backward()
-            metrics["losses/grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
-            optimizer.step()
-            history.append(metrics)
+        minibatches = order.tensor_split(args.num_minibatches)
+        history = [step(agent, optimizer, batch, indices, clip_coef, args) for indices in minibatches]
         if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
             break
     return charts | mean_metrics(history)
@@ -522,9 +531,12 @@ def load_policy(checkpoint: Checkpoint | str | Path) -> Policy:
 def train(args: Args, env: Factory | None = None, callback: Callback | None = None) -> Summary:
     """`env` makes an environment, in place of --env-id. `callback` gets each update's metrics; True ends the run."""
     with prepared(args, __file__, env) as args, make_batch(make_env, args) as envs:
+        if args.compile is None:
+            args.compile = repays_compiling(args)
         agent = Agent(envs.observation_space, envs.action_space, args)
         device = place(agent, args, envs.device)  # a GPU or several threads, if the work is large enough to gain
         optimizer = torch.optim.Adam(agent.parameters(), eps=1e-5, fused=True)
+        step = CompiledStep(gradient_step) if args.compile else gradient_step
         normalizer = ObsNormalizer(envs.observation_space.shape, args.norm_obs)
         offset = needless_offset if args.centre_rewards else None
         reward_scaler = RewardScaler(args.gamma, offset, envs.max_episode_steps)
@@ -537,10 +549,10 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
             run.name_additions(mask_actions=envs.legal is not None, centre_rewards=args.norm_reward)
             for iteration in run.iterations:
                 remaining = 1 - iteration / args.num_iterations
-                clip_coef = anneal(optimizer, remaining, args)
+                clip_coef = torch.tensor(anneal(optimizer, remaining, args), device=device)  # a float would recompile
                 rollout = collect_rollout(agent, envs, obs, normalizer, reward_scaler, args)
                 obs = rollout.obs[-1]
-                charts = update(agent, optimizer, rollout, clip_coef, args)
+                charts = update(agent, optimizer, rollout, step, clip_coef, args)
                 run.end_iteration(charts)  # logs, evaluates, saves and stops
     return run.summary
 

@@ -29,11 +29,11 @@ import torch
 from torch import Tensor, nn
 
 from cleanrl import variants  # all are off by default, and then its calls change nothing
-from cleanrl_utils.script import Addition, Inherited, Network, rules
+from cleanrl_utils.script import Addition, Hardware, Inherited, Network, rules
 from cleanrl_utils.script import PixelArgs, UsageError, exit_on_error, parse_args, prepared
 from cleanrl_utils.script import Envs, Factory, choices_of, flatten, float32_bounds, load_env, make_batch
 from cleanrl_utils.script import AtariEnvs, is_atari, stickiness
-from cleanrl_utils.script import choose_device, has_fast_bfloat16, place
+from cleanrl_utils.script import CompiledStep, choose_device, has_fast_bfloat16, place, repays_compiling
 from cleanrl_utils.script import ActorInputs, Checkpoint, TrainedPolicy
 from cleanrl_utils.script import load_checkpoint, load_part, stored_args, stored_spaces
 from cleanrl_utils.script import Callback, Run, Summary, advantage_metrics, loss_metrics, mean_metrics
@@ -89,6 +89,7 @@ class Args(variants.LossFlags, PixelArgs):
     init_logstd: Addition[rules.LogStd | None] = -0.5  # log of the first noise; auto goes by the number of actions
     anneal_std: Addition[bool] = True  # keep the learned noise in a band that falls linearly to --final-std
     final_std: Addition[rules.PositiveFloat | None] = 0.05  # that band's last top; auto is 0.12, over 0.025
+    compile: Hardware[bool | None] = None  # torch.compile the update; by default for a long run of a QRNN on vectors
 
 
 # Environments
@@ -625,8 +626,10 @@ def collect_rollout(
     for t in range(args.num_steps):
         if envs.legal is not None:
             masks.append(torch.from_numpy(envs.legal).to(device))
-        actions, outputs, state = agent.act(obs[t], starts[t], state, masks[t] if masks else None)
-        step = envs.step(agent.distribution.to_env(actions).cpu().numpy())
+        with torch.inference_mode():  # faster still than no_grad
+            actions, outputs, state = agent.act(obs[t], starts[t], state, masks[t] if masks else None)
+            moves = agent.distribution.to_env(actions).cpu().numpy()
+        step = envs.step(moves)
         choices.append((actions, outputs))
         rewards[t] = step.reward
         terminated[t] = step.terminated
@@ -732,7 +735,7 @@ class Batch(NamedTuple):
     obs: Tensor  # [steps, envs, ...]
     starts: Tensor  # [steps, envs]
     legal: Tensor | None  # [steps, envs, choices]  so that the loss sees the distribution that acted
-    real: Tensor  # [steps, envs]  all but the idle steps
+    real: Tensor | None  # [steps, envs]  all but the idle steps, if there are any
     actions: Tensor  # [steps, envs, ...]
     outputs: Tensor  # [steps, envs, outputs]  this and the next two are as they were in the rollout
     log_probs: Tensor  # [steps, envs]
@@ -745,7 +748,7 @@ def ppo_loss(agent: Agent, batch: Batch, clip_coef: Tensor, args: Args) -> tuple
     """L = -min(r A, clip(r, 1 - eps, 1 + eps) A) + c_vf (V - R)^2 / 2 - c_ent H, with r = pi(a) / pi_old(a)."""
     distribution = agent.distribution
     outputs, values, _ = agent(batch.obs, batch.starts, batch.state[0], batch.legal)
-    if not batch.real.all():  # the memory has passed through the idle steps, but the loss leaves them out
+    if batch.real is not None:  # the memory has passed through the idle steps, but the loss leaves them out
         outputs, values = outputs[batch.real], values[batch.real]
         batch = Batch._make([*batch[:5], *[column[batch.real] for column in batch[5:]]])
     outputs = variants.held_near(outputs, batch.outputs, args)
@@ -771,12 +774,27 @@ def ppo_loss(agent: Agent, batch: Batch, clip_coef: Tensor, args: Args) -> tuple
 # Update
 
 
+def gradient_step(
+    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, indices: Tensor, clip_coef: Tensor, args: Args
+) -> dict[str, Tensor]:
+    """Learn from the sequences of some environments. --compile turns this whole function into one graph."""
+    minibatch = Batch(*[None if column is None else column.index_select(1, indices) for column in batch])  # type: ignore[arg-type]
+    loss, metrics = ppo_loss(agent, minibatch, clip_coef, args)
+    optimizer.zero_grad()
+    loss.backward()
+    metrics["losses/grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+    optimizer.step()
+    return metrics
+
+
 def update(
-    agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, clip_coef: Tensor, args: Args
+    agent: Agent, optimizer: torch.optim.Optimizer, rollout: Rollout, step: Callable, clip_coef: Tensor, args: Args
 ) -> dict[str, Tensor]:
     """Make `update_epochs` passes over a rollout, and return the last pass's metrics."""
     real = ~rollout.idle
-    sequences = rollout.state[None], rollout.obs[:-1], rollout.starts[:-1], rollout.legal, real
+    if rollout.idle.any():  # a compiled graph has fixed sizes, and cannot leave steps out
+        step = gradient_step
+    sequences = rollout.state[None], rollout.obs[:-1], rollout.starts[:-1], rollout.legal, None if real.all() else real
     log_probs = agent.distribution.log_prob(rollout.actions, rollout.outputs)
     advantages, first_values = estimate_advantages(agent, rollout, args)
     returns = advantages + first_values
@@ -788,16 +806,9 @@ def update(
             returns = advantages + values
         weights = standardised(advantages, advantages[real]) if args.norm_adv else advantages
         batch = Batch(*sequences, rollout.actions, rollout.outputs, log_probs, first_values, weights, returns)
-        history = []
         # Shuffle the environments and never the steps, so that each sequence is replayed whole.
-        for indices in torch.randperm(args.num_envs, device=real.device).chunk(args.num_minibatches):
-            minibatch = Batch._make(None if column is None else column.index_select(1, indices) for column in batch)
-            loss, metrics = ppo_loss(agent, minibatch, clip_coef, args)
-            optimizer.zero_grad()
-            loss.backward()
-            metrics["losses/grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
-            optimizer.step()
-            history.append(metrics)
+        minibatches = torch.randperm(args.num_envs, device=real.device).chunk(args.num_minibatches)
+        history = [step(agent, optimizer, batch, indices, clip_coef, args) for indices in minibatches]
         if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
             break
     return charts | mean_metrics(history)
@@ -870,6 +881,8 @@ def settle_args(args: Args, observation_space: gym.spaces.Box, device: torch.dev
     args.qrnn_window = args.qrnn_window or (1 if pixels else 2)
     if args.bfloat16 is None:
         args.bfloat16 = pixels and has_fast_bfloat16(device)
+    if args.compile is None:
+        args.compile = args.rnn == "qrnn" and not pixels and repays_compiling(args)
     if is_atari(args.env_id):
         args.repeat_action_probability = stickiness(args)
 
@@ -881,6 +894,7 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
         agent = Agent(envs.observation_space, envs.action_space, args)
         device = place(agent, args, envs.device)  # a GPU or several threads, if the work is large enough to gain
         optimizer = torch.optim.Adam(agent.parameters(), eps=1e-5, fused=True)
+        step = CompiledStep(gradient_step) if args.compile else gradient_step
         normalizer = make_normalizer(envs.observation_space, args)
         offset = needless_offset if args.centre_rewards else None
         reward_scaler = RewardScaler(args.gamma, offset, envs.max_episode_steps)
@@ -905,13 +919,13 @@ def train(args: Args, env: Factory | None = None, callback: Callback | None = No
             )
             for iteration in run.iterations:
                 remaining = 1 - iteration / args.num_iterations
-                clip_coef = torch.tensor(anneal(optimizer, remaining, args), device=device)
+                clip_coef = torch.tensor(anneal(optimizer, remaining, args), device=device)  # a float would recompile
                 charts = agent.distribution.narrow(remaining, args) if agent.is_box else {}
                 if agent.pixels:
                     agent.frame_scaler.learn(position.obs)
                 rollout, position = collect_rollout(agent, envs, position, normalizer, reward_scaler, args)
                 entropy_reward.add_to(rollout, agent.distribution)
-                charts |= update(agent, optimizer, rollout, clip_coef, args)
+                charts |= update(agent, optimizer, rollout, step, clip_coef, args)
                 run.end_iteration(charts)  # logs, evaluates, saves and stops
     return run.summary
 

@@ -191,7 +191,8 @@ class PixelScaler(nn.Module):
         self.count = nn.Buffer(torch.zeros(()))
 
     def forward(self, images: Tensor) -> Tensor:
-        return images.to(torch.float32, copy=True).sub_(self.mean).mul_(1 / self.unit)
+        factor = torch.ones_like(self.mean) / self.unit  # a whole image of it, since a few channels broadcast slowly
+        return images.to(torch.float32, copy=True).sub_(self.mean).mul_(factor)
 
     def learn(self, images: Tensor) -> None:
         """Called between rollouts only, so that an update sees the same input as the rollout did."""

@@ -1,12 +1,13 @@
 """Fill in code and flag tables from the source when the site is built, so that they cannot drift.
 
 `<!-- code FILE NAME... -->` shows those definitions, and `<!-- flags FILE -->` the flags that the file's Args
-class declares. Names after FILE choose other classes.
+class declares. Names after FILE choose other classes. `<!-- arguments FILE CLASS PARENT -->` lists a robot's.
 """
 
 import ast
 import dataclasses
 import importlib
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,23 @@ def flags(file: str, *class_names: str) -> str:
     return "\n".join(rows)
 
 
+def arguments(file: str, name: str, parent: str) -> str:
+    """A robot's, with its defaults beside those of the class that it builds on."""
+    module = importlib.import_module(file.removesuffix(".py").replace("/", "."))
+    classes = getattr(module, name), getattr(module, parent)
+    defaults = [{each.name: descriptions.default_of(each) for each in dataclasses.fields(cls)} for cls in classes]
+    meanings, rows = (
+        descriptions.meanings(classes[0]),
+        [f"| Argument | `{name}` | `{parent}` | Meaning |", "|---|---|---|---|"],
+    )
+    for key in defaults[0]:
+        shown = [f"`{json.dumps(own[key])}`" if key in own and key != "model" else "" for own in defaults]
+        rows.append(f"| `{key}` | {' | '.join(shown)} | {meanings[key]} |")
+    return "\n".join(rows)
+
+
 def on_page_markdown(markdown: str, **_: Any) -> str:
-    makers: dict[str, Any] = {"code": code, "flags": flags}
-    return re.sub(r"^<!-- (code|flags) (.+) -->$", lambda m: makers[m[1]](*m[2].split()), markdown, flags=re.MULTILINE)
+    makers: dict[str, Any] = {"code": code, "flags": flags, "arguments": arguments}
+    return re.sub(
+        rf"^<!-- ({'|'.join(makers)}) (.+) -->$", lambda m: makers[m[1]](*m[2].split()), markdown, flags=re.MULTILINE
+    )

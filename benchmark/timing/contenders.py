@@ -15,6 +15,7 @@ import psutil
 NUM_ENVS, NUM_STEPS, MINIBATCH, EPOCHS = 16, 128, 256, 10  # the "equal" settings, with 64 x 64 tanh networks
 BATCH = NUM_ENVS * NUM_STEPS
 RECURRENT = {"num_envs": 16, "num_steps": 64, "num_minibatches": 4, "update_epochs": 4, "rnn_size": 64, "rnn_layers": 2}
+EPISODES, ROBOTS = 10, 64  # of an evaluation, and in a batch of robots
 WARM_UP_ITERATIONS = 2
 PEER_DEVICE = "auto" if os.environ.get("SPEED_ON_GPU") else "cpu"
 
@@ -125,11 +126,93 @@ def ours(env_id: str, turns: Turns, **flags: Any) -> None:
     _our_script(ppo_continuous_action, env_id, turns, {"compile": True} | flags)  # older checkouts start late
 
 
-def ours_equal(env_id: str, turns: Turns) -> None:
+def ours_equal(env_id: str, turns: Turns, script: str = "ppo_continuous_action") -> None:
     """The peers compute GAE once for each rollout, so here we do too."""
     sizes = {"num_envs": NUM_ENVS, "num_steps": NUM_STEPS, "num_minibatches": BATCH // MINIBATCH}
     network = {"hidden_sizes": (64, 64), "activation": "tanh", "layer_norm": False}
-    ours(env_id, turns, update_epochs=EPOCHS, recompute_gae=False, **sizes, **network)
+    flags = {"compile": True, "update_epochs": EPOCHS, "recompute_gae": False, **sizes, **network}
+    _our_script(importlib.import_module(f"cleanrl.{script}"), env_id, turns, flags)
+
+
+def ours_discrete(env_id: str, turns: Turns) -> None:
+    from cleanrl import ppo
+
+    _our_script(ppo, env_id, turns, {})
+
+
+def ours_structured(env_id: str, turns: Turns) -> None:
+    from cleanrl import ppo_structured
+
+    _our_script(ppo_structured, env_id, turns, {})
+
+
+def sb3_structured(env_id: str, turns: Turns) -> None:
+    """Its MultiInputPolicy, with our networks and batches."""
+    import torch
+
+    sys.path.insert(0, os.path.dirname(os.path.dirname(__file__)))
+    import structured_baseline
+
+    model = structured_baseline.make_model(structured_baseline.Args(env_id=env_id, method="equal"))
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    turns.begin()
+    while True:
+        model.learn(steps := model.n_steps * model.n_envs, reset_num_timesteps=False)
+        turns.tick(steps)
+
+
+def our_evaluation(env_id: str, turns: Turns) -> None:
+    """All that `evaluate` does after its imports, for a task whose episodes last until its time limit."""
+    from cleanrl import ppo_continuous_action as script
+    from cleanrl_utils import evaluate
+
+    run = script.train(script.Args(env_id=env_id, total_timesteps=BATCH, eval_episodes=0))["run_dir"]
+    steps = EPISODES * make_env(env_id).spec.max_episode_steps
+    turns.begin()
+    while True:
+        evaluate.evaluate(evaluate.Args(run_dir=run, episodes=EPISODES))
+        turns.tick(steps)
+
+
+def sb3_evaluation(env_id: str, turns: Turns) -> None:
+    """All episodes at once, which is its fastest way. It too loads the policy and makes the environments."""
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    PPO("MlpPolicy", env := make_env(env_id)).save("evaluated")
+    turns.begin()
+    while True:
+        envs = VecNormalize(make_vec_env(lambda: make_env(env_id), EPISODES), training=False)
+        evaluate_policy(PPO.load("evaluated", device="cpu"), envs, EPISODES)
+        turns.tick(EPISODES * env.spec.max_episode_steps)
+
+
+def robot(env_id: str, turns: Turns, is_bare: bool = False) -> None:
+    """Steps of a robot's task, or of its model without sensors in a bare `mujoco.batch` loop, under small actions."""
+    import gymnasium as gym
+    import mujoco.batch
+    import numpy as np
+
+    import cleanrl_utils.envs.tasks  # noqa: F401
+
+    env: Any = gym.make_vec(env_id, ROBOTS)
+    env.reset(seed=0)
+    actions = env.home_positions + np.random.default_rng(0).normal(0, 0.15, (NUM_STEPS, *env.action.shape))
+    model, substeps = env.simulation(0)[0], round(env.dt / env.sim.model.opt.timestep)
+    model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_SENSOR)
+    batch = mujoco.batch.Batch(model, ROBOTS)
+    batch.qpos[:] = env.home
+    turns.begin()
+    while True:
+        for row in actions:
+            if is_bare:
+                batch.ctrl[:] = row
+                batch.step(nstep=substeps)
+            else:
+                env.step(row)
+        turns.tick(NUM_STEPS * ROBOTS)
 
 
 def ours_recurrent(env_id: str, turns: Turns, **flags: Any) -> None:
@@ -194,10 +277,18 @@ def sb3(env_id: str, turns: Turns) -> None:
     _baselines(PPO, "MlpPolicy", env_id, turns, 1)
 
 
-def sb3_equal(env_id: str, turns: Turns) -> None:
+def sb3_equal(env_id: str, turns: Turns, in_processes: bool = False) -> None:
+    """On one thread, where its small networks are fastest."""
+    import torch
     from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
-    _baselines(PPO, "MlpPolicy", env_id, turns, NUM_ENVS, n_steps=NUM_STEPS, batch_size=MINIBATCH, n_epochs=EPOCHS)
+    torch.set_num_threads(1)
+    forks: Any = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}} if in_processes else {}
+    envs = VecNormalize(make_vec_env(lambda: make_env(env_id), NUM_ENVS, seed=1, **forks))
+    sizes = {"n_steps": NUM_STEPS, "batch_size": MINIBATCH, "n_epochs": EPOCHS}
+    _baselines(PPO, "MlpPolicy", env_id, turns, NUM_ENVS, envs, **sizes)
 
 
 def sb3_atari(env_id: str, turns: Turns) -> None:

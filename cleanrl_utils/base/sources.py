@@ -19,6 +19,7 @@ SUPPORT = Path(__file__).resolve().parents[1]
 SCRIPTS = SUPPORT.parent / "cleanrl"
 LIBRARIES = (SUPPORT, Path(sysconfig.get_path("stdlib")).resolve())
 ENTRY_POINT = re.compile(r"([A-Za-z_][\w.]*):[A-Za-z_]\w*")  # as a string given to gymnasium.register
+MODEL = re.compile(r"""\bmodel['"]?\s*[:=]\s*['"]?([^'"\n<]+\.(?:xml|mjcf|urdf))\b""", re.IGNORECASE)
 
 
 def script_files(script: Path, args_class: type | None = None) -> list[Path]:
@@ -30,6 +31,12 @@ def env_files(env_id: str, wrappers: Iterable[str] = ()) -> list[Path]:
     """Empty for an installed environment under installed wrappers."""
     sources = [env_id.rpartition(":")[0], *(name.rpartition(":" if ":" in name else ".")[0] for name in wrappers)]
     return named_files(sources)
+
+
+def model_files(text: str) -> list[Path]:
+    """A robot's model, where a command, a config or the JSON of --env-kwargs names one."""
+    paths = [Path(os.path.expanduser(name)).resolve() for name in MODEL.findall(text)]
+    return [path for path in paths if os.path.isfile(path)]
 
 
 def named_files(sources: Iterable[str]) -> list[Path]:

@@ -8,6 +8,11 @@ import mujoco
 import numpy as np
 
 BLOCK = 32  # steps for which random numbers are drawn at once
+SCALED: dict[str, dict[str, Any]] = {  # the model's fields, and the columns of each; None for a field with one
+    "friction": {"geom_friction": slice(1), "pair_friction": slice(2)},
+    "mass": {"body_mass": None, "body_inertia": slice(3)},
+    "gains": {"actuator_gainprm": slice(1), "actuator_biasprm": slice(3)},
+}
 
 
 class Physics:
@@ -16,20 +21,15 @@ class Physics:
     def __init__(self, sim: Any, friction: Any, mass: Any, gains: Any) -> None:
         self._sim, model = sim, sim.model
         self._ranges = {"friction": friction, "mass": mass, "gains": gains}
-        sizes = {"friction": 1, "mass": model.nbody, "gains": model.nactuator}
-        self.factors = {name: np.ones((sim.nsim, size)) for name, size in sizes.items()}
+        # A contact may take its friction from either geom, so all get one factor.
+        self._counts = {"friction": 1, "mass": model.nbody, "gains": model.nactuator}
 
     def draw(self, ids: np.ndarray, random: np.random.Generator) -> None:
-        fields = {  # and the columns of each. A contact takes its friction from either geom, so all get one factor.
-            "friction": {"geom_friction": slice(1), "pair_friction": slice(2)},
-            "mass": {"body_mass": None, "body_inertia": slice(3)},
-            "gains": {"actuator_gainprm": slice(1), "actuator_biasprm": slice(3)},
-        }
         for name, spread in self._ranges.items():
             if spread == 1:
                 continue
-            factors = self.factors[name][ids] = drawn(random, spread, (len(ids), self.factors[name].shape[1]))
-            for field, columns in fields[name].items():
+            factors = drawn(random, spread, (len(ids), self._counts[name]))
+            for field, columns in SCALED[name].items():
                 if (given := getattr(self._sim.model, field)).size:
                     rows = self._sim.expand(field)
                     rows[..., columns][ids] = given[..., columns] * factors[..., None]

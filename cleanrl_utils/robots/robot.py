@@ -127,7 +127,7 @@ class Robot(HasArguments, gym.vector.VectorEnv):
         self.action, self.previous_action = np.zeros((2, self.num_envs, model.nu))
         self.age = np.zeros(self.num_envs, int)  # steps since each episode began
         self.progress, self.divergences, self._troubled_steps = 1.0, 0, 0
-        self.physics = Physics(sim, self.friction, self.mass, self.gains)
+        self._physics = Physics(sim, self.friction, self.mass, self.gains)
         self._delay = Delay(self.delay, self.dt, self.action.shape)
         self._pushes = Pushes(sim, self.dt, self.push_interval)
         self._has_ended = np.zeros(self.num_envs, bool)
@@ -162,8 +162,8 @@ class Robot(HasArguments, gym.vector.VectorEnv):
             interface["action"] = "torques in N m, or N for a slide"
         else:
             self.kp, self.kd = drives.make_servos(self.stiffness, self.damping)
-            reach = np.inf if self.action_range is None else self.action_range
-            reach = models.for_each_actuator(reach, model, "action_range")
+            given = np.inf if self.action_range is None else self.action_range
+            reach = models.for_each_actuator(given, model, "action_range")
             bounds = models.bounds_around(self.home_positions, reach, drives.targets)
             resting, missing = self.home_positions, "a range on its joint, or give action_range"
             interface["action"] = "target positions in rad, or m for a slide"
@@ -179,7 +179,9 @@ class Robot(HasArguments, gym.vector.VectorEnv):
     def _make_spaces(self) -> tuple[list[str], list[str]]:
         """From a first look at the task. Returns the names of the actor's entries, and of the critic's own."""
         self._begin(np.arange(self.num_envs))
-        self.observe(), self.observe_for_critic(), self.advance(), self.rewards(), self.terminated(), self.succeeded()
+        for method in (self.observe, self.observe_for_critic, self.advance, self.rewards, self.terminated):
+            method()
+        self.succeeded()
         self.sim.forward()  # the fields that those calls have asked for hold zeros until now
         seen, hidden = (
             self._rows("observe", self.observe()),
@@ -228,7 +230,7 @@ class Robot(HasArguments, gym.vector.VectorEnv):
         if self.control != "native":  # a filter starts where its control is
             sim.act[ids] = self._resting[model.actuator_actadr >= 0]
         self.age[ids], self._has_ended[ids] = 0, False
-        self.physics.draw(ids, self.np_random)
+        self._physics.draw(ids, self.np_random)
         self._delay.draw(ids, self.np_random, self._resting)
         self.start(ids)
         sim.set_const(ids)

@@ -161,7 +161,7 @@ class Walk(Robot):
         self._miss = np.hypot(*(self._velocity[:, :2] - self._command[:, :2]).T)
         self._turn_miss = np.abs(self._gyro[:, 2] - self._command[:, 2])
         self._errors += np.stack([self._miss, self._turn_miss], 1)
-        self._walked = self._command.any(1, keepdims=True)
+        self._walked: Any = self._command.any(1, keepdims=True)
         turn = np.minimum(self.age // self._hold, self._commands.shape[1] - 1)
         self._command = self._commands[np.arange(self.num_envs), turn]
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import json
 import threading
 import time
 import uuid
@@ -58,9 +59,10 @@ class Checkpointer:
         self._final_step = args.num_iterations * args.batch_size
         self.config = stored_config(args)
         self.code = sources.script_files(script, type(args))
+        models = sources.model_files(json.dumps(args.env_kwargs, ensure_ascii=False, default=str))
         self._digests = {
             "code_sha256": sources.digest(self.code),
-            "env_sha256": sources.digest(sources.env_files(args.env_id, args.wrappers)),
+            "env_sha256": sources.digest(sources.env_files(args.env_id, args.wrappers) + models),
         }
         self.identity: dict[str, Any] = {
             "script": script.stem,

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-from cleanrl_utils.base.sources import digest, named_files
+from cleanrl_utils.base.sources import digest, model_files, named_files
 
 OTHER_CODE = (".sh", ".yaml", ".yml", ".toml", ".json")
 MENTION = re.compile(r"[\w./~-]+\.py\b|[A-Za-z_][\w.]*(?=[.:][A-Za-z_])")  # file.py, module:Name or module.Name
@@ -25,6 +25,7 @@ def _files_behind(argv: Sequence[str]) -> Iterator[Path]:
         if word.lower().endswith(OTHER_CODE) and os.path.isfile(path := os.path.expanduser(word)):
             yield Path(path).resolve()
             text = Path(path).read_text("utf-8", "replace")  # a config may name wrappers
+        yield from model_files(text)
         source = word.rpartition(":")[0] or word
         yield from named_files([source] if before == "-m" or source.endswith(".py") else MENTION.findall(text))
 

@@ -129,6 +129,8 @@ if __name__ == "__main__":
     }
     graphs = {
         "continuous": graphs_of(continuous, "gradient_step"),
+        "discrete": graphs_of(ppo, "gradient_step"),
+        "qrnn": graphs_of(ppo_qrnn, "gradient_step", rnn_layers=1),
         "atari": graphs_of(ppo_atari, "gradient_step", bfloat16=False),
         "replay's actor": graphs_of(ppo_replay, "gradient_step", **replay),
         "replay's critic": graphs_of(ppo_replay, "critic_step", **replay),

@@ -41,6 +41,23 @@ def test_the_compiled_update_is_one_graph_with_the_eager_gradients(capsys):
     assert_same_training(compiled, tiny_run(compile=False, **flags), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("ppo", {"env_id": "Taxi-v4", "hidden_sizes": (8,)}),
+        ("ppo_qrnn", {"rnn_layers": 1, "rnn_size": 4}),
+        ("ppo_qrnn", {"rnn_layers": 1, "env_id": "own_envs:Clocks", "env_kwargs": {"masks": False}}),  # idle steps
+    ],
+    ids=str,
+)
+def test_the_other_scripts_steps_are_one_graph_too(name, flags, monkeypatch, capsys):
+    compile, script = torch.compile, SCRIPTS[name]
+    monkeypatch.setattr(torch, "compile", lambda step, options, **rest: compile(step, backend="eager", **rest))
+    compiled = tiny_run(script, compile=True, **flags)
+    assert "without --compile" not in capsys.readouterr().err
+    assert_same_training(compiled, tiny_run(script, compile=False, **flags), atol=1e-5)
+
+
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
 def test_flat_adam_makes_the_steps_of_torch_and_keeps_its_state(kind):
     networks = [torch.nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)]

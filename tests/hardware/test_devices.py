@@ -28,7 +28,7 @@ def test_on_a_pretend_gpu_every_script_trains_as_on_the_cpu_and_each_compiled_st
     result = python("-c", start, HERE / "fake_cuda.py")
     differences, graphs = json.loads(result.stdout.splitlines()[-1])
     assert len(differences) == 9 and max(differences.values()) < 1e-4, differences
-    assert list(graphs.values()) == [1] * 4 and "without --compile" not in result.stderr, result.stderr
+    assert list(graphs.values()) == [1] * 6 and "without --compile" not in result.stderr, result.stderr
 
 
 @pytest.fixture

@@ -98,12 +98,12 @@ def test_the_race_gives_each_of_our_scripts_its_own_steps(findings):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 def test_speeds_are_compared_round_by_round_and_name_their_processor(report):
     def rounds(*speeds):
-        return [{"steps": speed, "seconds": 1} for speed in (1, *speeds)]  # the first is the warm-up
+        return [{"steps": speed, "seconds": 1, "megabytes": 7} for speed in (1, *speeds)]  # the first is the warm-up
 
     entry = {"processor": "Abacus", "contenders": {"ours": rounds(80, 90, 40), "SB3": rounds(10, 30, 10)}}
-    assert "|" not in report.speed_block("peers")
+    assert "|" not in report.training_block("")
     (report.RESULTS / "speed.json").write_text(json.dumps({"peers HalfCheetah-v4": entry}))
-    assert "| 4.00 (3.00 to 8.00) |" in report.speed_block("peers") and "on Abacus." in report.speed_block("peers")
+    assert "| 4.00 (3.00 to 8.00) | 7 / 7 |" in report.training_block("") and "on Abacus." in report.training_block("")
     assert "4.0 times Stable-Baselines3's defaults" in report.headline_block("")
     with pytest.raises(report.speed.UsageError, match="another processor"):
         report.speed.main(report.speed.Args(out=str(report.RESULTS / "speed.json")))

@@ -9,11 +9,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from bodies import MOTOR, SERVO, creature
-from helpers import need_opengl, python, refusal, tiny_run
+from helpers import continuous, need_opengl, python, refusal, tiny_run
 
 from cleanrl_utils import export, render
 from cleanrl_utils.robots.legs import alternating_gait
 from cleanrl_utils.robots.walk import Walk
+from cleanrl_utils.sweep import traces
 
 OURS = Path(Walk.model).read_text()
 GYMNASIUMS = Path(gym.__file__).parent / "envs/mujoco/assets"
@@ -140,6 +141,15 @@ def test_a_fall_ends_the_episode_as_a_failure_and_never_pays():
 def test_a_model_file_as_windows_saves_it(tmp_path):
     (tmp_path / "my robot.XML").write_bytes(b"\xef\xbb\xbf" + OURS.replace("\n", "\r\n").encode())
     assert Walk(model="my robot.XML").describe() == Walk().describe()
+
+
+def test_an_edit_of_the_model_is_noticed(capsys):
+    Path("my robot.xml").write_text(OURS)
+    folder = tiny_run(env_id="Walk-v0", env_kwargs={"model": "my robot.xml"})
+    code = traces.code_of(["python", "train.py", "--env-kwargs", '{"model": "my robot.xml"}'])
+    Path("my robot.xml").write_text(OURS.replace('kp="40"', 'kp="50"'))
+    continuous.train(continuous.Args(resume=str(folder), total_timesteps=128))
+    assert "has changed" in capsys.readouterr().err and traces.edited(code) == ["my robot.xml"]
 
 
 def test_video_and_the_3d_page(monkeypatch):
