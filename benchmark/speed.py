@@ -83,7 +83,11 @@ LINE_UPS = {
         "SB3, equal, two cores": Contender("sb3_structured", 2),
     },
     "evaluation": {"ours": Contender("our_evaluation"), "SB3": Contender("sb3_evaluation")},
-    "robots": {"ours": Contender("robot", 2), "limit": Contender("robot", 2, {"is_bare": True})},
+    "robots": {
+        f"{name}, {count} robots": Contender("robot", 2, {"count": count, "is_bare": name == "limit"})
+        for count in (64, 1024)
+        for name in ("ours", "limit")
+    },
     "alone": {"ours": Contender("ours")},
     "scaling": {
         f"{count} environments": Contender("ours", flags={"num_envs": count, "num_steps": 2048 // count})
@@ -137,6 +141,7 @@ RATIOS = [
     ("ours, equal", "SBX, equal"),
     ("ours, equal", "TorchRL, equal"),
     ("ours", "limit"),
+    *((f"ours, {count} robots", f"limit, {count} robots") for count in (64, 1024)),
     ("ours", "other checkout"),
     ("replay", "SB3 SAC"),
     ("replay", "SBX SAC"),

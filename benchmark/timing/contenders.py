@@ -15,7 +15,7 @@ import psutil
 NUM_ENVS, NUM_STEPS, MINIBATCH, EPOCHS = 16, 128, 256, 10  # the "equal" settings, with 64 x 64 tanh networks
 BATCH = NUM_ENVS * NUM_STEPS
 RECURRENT = {"num_envs": 16, "num_steps": 64, "num_minibatches": 4, "update_epochs": 4, "rnn_size": 64, "rnn_layers": 2}
-EPISODES, ROBOTS = 10, 64  # of an evaluation, and in a batch of robots
+EPISODES = 10  # of an evaluation
 WARM_UP_ITERATIONS = 2
 PEER_DEVICE = "auto" if os.environ.get("SPEED_ON_GPU") else "cpu"
 
@@ -189,7 +189,7 @@ def sb3_evaluation(env_id: str, turns: Turns) -> None:
         turns.tick(EPISODES * env.spec.max_episode_steps)
 
 
-def robot(env_id: str, turns: Turns, is_bare: bool = False) -> None:
+def robot(env_id: str, turns: Turns, count: int, is_bare: bool) -> None:
     """Steps of a robot's task, or of its model without sensors in a bare `mujoco.batch` loop, under small actions."""
     import gymnasium as gym
     import mujoco.batch
@@ -197,12 +197,12 @@ def robot(env_id: str, turns: Turns, is_bare: bool = False) -> None:
 
     import cleanrl_utils.envs.tasks  # noqa: F401
 
-    env: Any = gym.make_vec(env_id, ROBOTS)
+    env: Any = gym.make_vec(env_id, count)
     env.reset(seed=0)
-    actions = env.home_positions + np.random.default_rng(0).normal(0, 0.15, (NUM_STEPS, *env.action.shape))
+    actions = env.home_positions + np.random.default_rng(0).normal(0, 0.15, (32, *env.action.shape))
     model, substeps = env.simulation(0)[0], round(env.dt / env.sim.model.opt.timestep)
     model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_SENSOR)
-    batch = mujoco.batch.Batch(model, ROBOTS)
+    batch = mujoco.batch.Batch(model, count)
     batch.qpos[:] = env.home
     turns.begin()
     while True:
@@ -212,7 +212,7 @@ def robot(env_id: str, turns: Turns, is_bare: bool = False) -> None:
                 batch.step(nstep=substeps)
             else:
                 env.step(row)
-        turns.tick(NUM_STEPS * ROBOTS)
+        turns.tick(len(actions) * count)
 
 
 def ours_recurrent(env_id: str, turns: Turns, **flags: Any) -> None:

@@ -45,6 +45,7 @@ class Robot(HasArguments, gym.vector.VectorEnv):
     push: NonNegativeFloat = 0.0  # a push changes the velocity by up to this many m/s, along x and along y
     push_interval: PositiveFloat = 5.0  # mean seconds between pushes
     noise: NonNegativeFloat = 1.0  # factor on the class's `sensor_noise`
+    lagged: bool = False  # read all but qpos and qvel as they were one substep ago, which is up to a quarter faster
     max_velocity: PositiveFloat = 1000.0  # a simulation with a joint faster than this has diverged
     num_envs: PositiveInt = 1  # set by --num-envs
     num_threads: NonNegativeInt = 0  # set by --num-threads; 0 is all cores
@@ -122,7 +123,10 @@ class Robot(HasArguments, gym.vector.VectorEnv):
         self.home = self.first_pose(model)
         interface = self._fit_actuators(model)
         mujoco.mj_setConst(model, mujoco.MjData(model))
-        self.sim = sim = Batch(model, self.num_envs, min(self.num_threads, self.num_envs), persistent=True)
+        is_persistent = not self.lagged or bool(model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP))
+        self.sim = sim = Batch(model, self.num_envs, min(self.num_threads, self.num_envs), is_persistent)
+        self._stage = mujoco.mjtStage.mjSTAGE_NONE if self.lagged else mujoco.mjtStage.mjSTAGE_VEL
+        self._ctrl, self._qvel = sim.ctrl, sim.qvel  # each look-up would make the view again
         self.positions, self.velocities, self.forces = sim.actuator_length, sim.actuator_velocity, sim.actuator_force
         self.action, self.previous_action = np.zeros((2, self.num_envs, model.nu))
         self.age = np.zeros(self.num_envs, int)  # steps since each episode began
@@ -261,7 +265,7 @@ class Robot(HasArguments, gym.vector.VectorEnv):
     def step(self, actions: Any) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         self.previous_action, self.action = self.action, np.clip(actions, self._low, self._high)
         self._streams.advance()
-        self.sim.ctrl[:] = self._delay.arriving(self.action)
+        self._ctrl[:] = self._delay.arriving(self.action)
         if self.push:
             self._pushes.apply(self.push, self._streams.now[:, : Pushes.WIDTH])
         diverged = self._simulate()
@@ -283,15 +287,15 @@ class Robot(HasArguments, gym.vector.VectorEnv):
         """Step, and return which simulations diverged. Those are put back where they were."""
         sim, before = self.sim, self.sim.state.copy()
         try:
-            sim.step(nstep=self._substeps, stage=mujoco.mjtStage.mjSTAGE_VEL)
+            sim.step(nstep=self._substeps, stage=self._stage)
             failed: Any = False
         except SimulationError:
             failed = sim.status != 0
-        diverged = failed | sim.warning[:, BLOWN_UP, 1].any(1) | ~(np.abs(sim.qvel) <= self.max_velocity).all(1)
+        diverged = failed | sim.warning[:, BLOWN_UP, 1].any(1) | ~(np.abs(self._qvel) <= self.max_velocity).all(1)
         if len(ids := np.flatnonzero(diverged)):
             sim.reset(ids, stage=mujoco.mjtStage.mjSTAGE_NONE)
             sim.state[ids] = before[ids]
-            sim.forward(ids, stage=mujoco.mjtStage.mjSTAGE_VEL)
+            sim.forward(ids)
             self._count_divergences(len(ids))
         else:
             self._troubled_steps = 0
@@ -312,7 +316,9 @@ class Robot(HasArguments, gym.vector.VectorEnv):
         """One simulation as an MjModel and an MjData, which the next call overwrites."""
         if not hasattr(self, "_shown"):
             self._shown = copy.copy(self.sim.model), mujoco.MjData(self.sim.model)
-        return self.sim.get_model(index, self._shown[0]), self.sim.get_data(index, self._shown[1])
+        model, data = self.sim.get_model(index, self._shown[0]), self.sim.get_data(index, self._shown[1])
+        mujoco.mj_forward(model, data)
+        return model, data
 
     def render(self) -> Any:
         if self.render_mode is None:

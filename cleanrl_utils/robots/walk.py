@@ -15,6 +15,7 @@ from cleanrl_utils.robots.robot import Robot, Terms
 USUAL_LEG = 0.28  # metres from hip to foot. Speeds and times go by the root of a leg's length, as a pendulum's do.
 COMMAND_SECONDS = 5.0
 STANDING_SHARE = 0.1  # of the commands
+SINE_AND_COSINE = np.array([0, np.pi / 2])  # shifts of the phase
 PREFIX = "walk/"  # of the names of what is added to the model
 WEIGHTS = {
     "velocity": 1.5,
@@ -37,6 +38,7 @@ class Walk(Robot):
 
     model = str(Path(__file__).with_name("quadruped.xml"))
     substeps = 4
+    lagged = True
     action_range = 0.6
     friction = (0.6, 1.4)
     mass = (0.85, 1.15)
@@ -103,7 +105,7 @@ class Walk(Robot):
         self._lift = self.lift or (0.22 if len(self._legs) > 2 else 0.1) * self._leg
         self._tolerance = self.tolerance or (0.25 * self._unit, 0.4)
         self._gait = np.array(self.gait or legs.alternating_gait(self._soles))
-        self._weights = WEIGHTS | self.weights
+        self._weights = np.array([*(WEIGHTS | self.weights).values()])[:, None]
         self.rate = self.rate or 10 * round(5 / self._unit)
 
     def _add_sensors(self, spec: Any, base_rotation: np.ndarray) -> None:
@@ -139,7 +141,11 @@ class Walk(Robot):
         self._foot_z, self._foot_velocity = places[:, 2::3], speeds.reshape(count, feet, 3)[..., :2]
         site = model.site(f"{PREFIX}base").id
         self._up, self._z = self.sim.site_xmat[:, site, 6:], self.sim.site_xpos[:, site, 2]
-        self._radius = np.maximum((self._high - self._low) / 2, 1e-6)
+        # Products with these give means, in a fraction of the time that `mean` takes on such small arrays.
+        self._mean_foot = np.full(feet, 1 / feet)
+        self._mean_range = 1 / (model.nu * np.maximum((self._high - self._low) / 2, 1e-6) ** 2)  # of squared shares
+        self._all, self._lifts_at = np.arange(count), 2 * np.pi * self._gait
+        self._above_ground = np.zeros(count)  # the base's height
         self._torque = model.body_subtreemass[self._base] * 9.81 * self._leg / feet  # about what a leg bears
         self._hold = round(COMMAND_SECONDS * self._unit / self.dt)
         self._commands = np.zeros((count, self.max_episode_steps // self._hold + 2, 3))
@@ -153,29 +159,31 @@ class Walk(Robot):
         stands = random.random(shape) < STANDING_SHARE
         self._commands[ids] = self.command or commands * ~stands[..., None]
         self._command[ids] = self._commands[ids, 0]
-        self._ground[ids], self._errors[ids] = self._soles[:, 2], 0.0
+        self._ground[ids], self._above_ground[ids], self._errors[ids] = self._soles[:, 2], self._height, 0.0
 
     def advance(self) -> None:
         self._touches = self._contacts[:, :-1] > 0
         np.copyto(self._ground, self._foot_z, where=self._touches)
+        self._above_ground = self._z - self._ground @ self._mean_foot
+        self._has_fallen = (self._up[:, 2] < 0.5) | (self._above_ground < self._height / 2)
         self._miss = np.hypot(*(self._velocity[:, :2] - self._command[:, :2]).T)
         self._turn_miss = np.abs(self._gyro[:, 2] - self._command[:, 2])
-        self._errors += np.stack([self._miss, self._turn_miss], 1)
-        self._walked: Any = self._command.any(1, keepdims=True)
+        self._errors[:, 0] += self._miss
+        self._errors[:, 1] += self._turn_miss
+        self._walked = self._walks()
         turn = np.minimum(self.age // self._hold, self._commands.shape[1] - 1)
-        self._command = self._commands[np.arange(self.num_envs), turn]
+        self._command = self._commands[self._all, turn]
+
+    def _walks(self) -> np.ndarray:  # [envs, 1]
+        return _squared(self._command)[:, None] > 0
 
     def _phase(self) -> np.ndarray:  # [envs, 1]
         return (2 * np.pi * self.dt / self._period * self.age)[:, None]
 
-    def _above_ground(self) -> np.ndarray:
-        return self._z - self._ground.mean(1)
-
     def observe(self) -> Terms:
-        phase = self._phase()
         return {
             "command": self._command,
-            "clock": np.hstack([np.sin(phase), np.cos(phase)]) * self._command.any(1, keepdims=True),
+            "clock": np.sin(self._phase() + SINE_AND_COSINE) * self._walks(),
             "gravity": -self._up,
             "gyro": self._gyro,
             "positions": self.positions,
@@ -186,39 +194,41 @@ class Walk(Robot):
     def observe_for_critic(self) -> Terms:
         return {
             "base_velocity": self._velocity,
-            "base_height": self._above_ground(),
+            "base_height": self._above_ground,
             "foot_heights": self._foot_z - self._ground,
             "foot_contacts": self._contacts[:, :-1] > 0,
         }
 
     def rewards(self) -> Terms:
-        swing = np.sin(self._phase() - 2 * np.pi * self._gait)  # [envs, feet]  above 0 while a foot should be up
+        swing = np.sin(self._phase() - self._lifts_at)  # [envs, feet]  above 0 while a foot should be up
         swing = np.maximum(swing, 0) * self._walked
         off_its_path = (self._foot_z - self._ground) / self._lift - swing
-        jerk = _squared((self.action - self.previous_action) / self._radius) / len(self._radius)
+        slide = np.hypot(self._foot_velocity[..., 0], self._foot_velocity[..., 1])
+        jerk = np.square(self.action - self.previous_action) @ self._mean_range
         terms = {
-            "velocity": np.exp(-self._miss / (0.4 * self._unit)),
-            "turning": np.exp(-self._turn_miss / 0.5),
-            "stepping": np.exp(-4 * np.square(off_its_path)).mean(1),
-            "contact": (self._touches == (swing == 0)).mean(1),
-            "slip": (self._touches * np.sqrt(_squared(self._foot_velocity))).mean(1) / self._unit,
+            "velocity": np.exp(self._miss / (-0.4 * self._unit)),
+            "turning": np.exp(self._turn_miss / -0.5),
+            "stepping": np.exp(-4 * np.square(off_its_path)) @ self._mean_foot,
+            "contact": (self._touches == (swing == 0)) @ self._mean_foot,
+            "slip": (self._touches * slide) @ self._mean_foot / self._unit,
             "tilt": _squared(self._up[:, :2]),
-            "bounce": np.square(self._velocity[:, 2] / self._unit) + 0.04 * _squared(self._gyro[:, :2] * self._unit),
-            "height": np.square((self._above_ground() - self._height) / self._leg),
-            "posture": _squared((self.positions - self.home_positions) / self._radius) / len(self._radius),
-            "jerk": jerk * np.where(self._walked[:, 0], 1, 8),  # or it shivers as it stands
-            "effort": np.minimum(_squared(self.forces / self._torque) / len(self._radius), 4),
+            "bounce": np.square(self._velocity[:, 2] / self._unit) + 0.04 * self._unit**2 * _squared(self._gyro[:, :2]),
+            "height": np.square((self._above_ground - self._height) / self._leg),
+            "posture": np.square(self.positions - self.home_positions) @ self._mean_range,
+            "jerk": np.where(self._walked[:, 0], jerk, 8 * jerk),  # or it shivers as it stands
+            "effort": np.minimum(_squared(self.forces) / (self._torque**2 * len(self._mean_range)), 4),
             "bumps": self._contacts[:, -1] > self._contacts[:, :-1].sum(1),
         }
-        terms = {name: self._weights[name] * term for name, term in terms.items()}
-        return terms | {"floor": np.maximum(0, -sum(terms.values()))}  # so that falling never pays
+        weighted = self._weights * np.array([terms[name] for name in WEIGHTS])
+        floor = np.maximum(0, -weighted.sum(0))  # so that falling never pays
+        return dict(zip(WEIGHTS, weighted), floor=floor)
 
     def terminated(self) -> np.ndarray:
-        """It has fallen: it leans by 60 degrees, or has sunk half way."""
-        return (self._up[:, 2] < 0.5) | (self._above_ground() < self._height / 2)
+        """It leans by 60 degrees, or has sunk half way."""
+        return self._has_fallen
 
     def succeeded(self) -> np.ndarray:
-        return ~self.terminated() & (self._errors < np.multiply.outer(self.age, self._tolerance)).all(1)
+        return ~self._has_fallen & (self._errors < self.age[:, None] * self._tolerance).all(1)
 
     def describe(self) -> list[str]:
         model = self.sim.model
@@ -239,7 +249,7 @@ class Walk(Robot):
 
 
 def _squared(vectors: np.ndarray) -> np.ndarray:
-    return np.einsum("...i,...i->...", vectors, vectors)
+    return np.vecdot(vectors, vectors)
 
 
 def _span(values: Any) -> str:

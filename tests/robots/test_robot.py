@@ -86,6 +86,11 @@ def test_a_target_is_in_the_joints_own_unit(actuator):
         assert (env.kp.item(), env.kd.item()) == (40, 16)
 
 
+def test_lagged_readings_are_one_substep_old():
+    now, late = (after(Block(control="torque", lagged=lagged), 6.0, 10)[0]["speed"].item() for lagged in (False, True))
+    assert now - late == pytest.approx(6 / 2 * 0.002, rel=1e-3)
+
+
 def test_native_control_is_a_loop_over_plain_mujoco():
     model = mujoco.MjModel.from_xml_string(xml := RAIL.format('<velocity joint="rail" kv="3" ctrlrange="-2 2"/>'))
     data = mujoco.MjData(model)

@@ -134,7 +134,7 @@ def test_a_fall_ends_the_episode_as_a_failure_and_never_pays():
     env.reset(seed=0)
     env.sim.qvel[0, 2:4] = 2, 20
     while not (step := env.step(env.action))[2]:
-        assert step[1] >= 0 and env.age < 20
+        assert step[1] > -1e-9 and env.age < 20
     assert not step[4]["is_success"]
 
 
