@@ -24,7 +24,7 @@ from cleanrl_utils.results.tables import Table
 ROBOTS = {  # the config, and the model's place in Menagerie
     "our quadruped": ("walk", None),
     "Unitree Go1": ("walk", "unitree_go1/scene.xml"),
-    "Boston Dynamics Spot": ("walk", "boston_dynamics_spot/scene.xml"),
+    "Google Barkour vB": ("walk", "google_barkour_vb/scene.xml"),
     "PandaPickCube": ("panda", None),
 }
 

@@ -1,6 +1,6 @@
 # A legged robot learns to follow velocity commands, for ppo_continuous_action.py. See docs/robots.md.
 env_id: Walk-v0
-total_timesteps: 1_500_000
+total_timesteps: 2_000_000
 num_envs: 64
 num_steps: 32
 num_minibatches: 4
