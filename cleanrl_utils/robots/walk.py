@@ -17,6 +17,7 @@ COMMAND_SECONDS = 5.0
 STANDING_SHARE = 0.1  # of the commands
 SINE_AND_COSINE = np.array([0, np.pi / 2])  # shifts of the phase
 PREFIX = "walk/"  # of the names of what is added to the model
+TWO_FEET = "  It has to balance, which walk.yaml is not sized for. Raise --gamma and --total-timesteps."
 WEIGHTS = {
     "velocity": 1.5,
     "turning": 0.75,
@@ -245,6 +246,7 @@ class Walk(Robot):
             f"{self._tolerance[1]:.2g} rad/s",
             f"  {model.nu} actuators under {self.control} control at rate {self.rate:g} Hz, "
             f"substeps {self._substeps}{servos}",
+            *[TWO_FEET] * (len(self._legs) <= 2),
         ]
 
 
