@@ -29,6 +29,13 @@ from cleanrl_utils.hardware import ranks
 from cleanrl_utils.hardware.compiling import CompiledStep, compiled_together, repays_compiling
 from cleanrl_utils.hardware.devices import choose_device, has_fast_bfloat16, place
 from cleanrl_utils.hardware.torch_settings import configured_torch
+from cleanrl_utils.multi_agent.flags import GameArgs, Teams
+from cleanrl_utils.multi_agent.game import Game
+from cleanrl_utils.multi_agent.games import Games, Outcome, make_games
+from cleanrl_utils.multi_agent.interfaces import as_one_env
+from cleanrl_utils.multi_agent.layout import Team
+from cleanrl_utils.multi_agent.lineup import Lineup, stored_teams
+from cleanrl_utils.multi_agent.making import load_game
 from cleanrl_utils.policy.acting import ActorInputs, StructuredPolicy, TrainedPolicy
 from cleanrl_utils.run.charts import advantage_metrics, loss_metrics, mean_metrics
 from cleanrl_utils.run.joining import joined

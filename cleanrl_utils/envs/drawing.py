@@ -31,6 +31,10 @@ def prepare_to_draw(args: ScriptArgs) -> None:
         ensure_opengl()
     if will_draw and not is_stock(find_spec(args.env_id)):
         offer_opengl()
+    allow_for_no_display(args)
+
+
+def allow_for_no_display(args: ScriptArgs) -> None:
     has_display = sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
     if render_mode(args) and not has_display:
         # Or pygame prints errors as it looks for devices. Under the video driver "dummy", some tasks draw nothing.
