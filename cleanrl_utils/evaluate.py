@@ -7,8 +7,9 @@ import copy
 import functools
 import json
 import sys
+from collections.abc import Callable
 from contextlib import closing, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -20,6 +21,8 @@ from cleanrl_utils.config.flags import parse_flags
 from cleanrl_utils.config.rules import PositiveInt
 from cleanrl_utils.config.run_args import laid_over
 from cleanrl_utils.envs.copies import SideBySide
+from cleanrl_utils.multi_agent.lineup import Lineup
+from cleanrl_utils.multi_agent.matches import RANDOM, Match, as_opponent, play_match
 from cleanrl_utils.policy import grid
 from cleanrl_utils.policy.evaluation import Evaluation, evaluate_policy
 from cleanrl_utils.policy.trained import PolicyArgs, Trained, check_output, open_trained
@@ -31,7 +34,8 @@ from cleanrl_utils.store.checkpoint import checkpoint_path
 class Args(PolicyArgs):
     """Play episodes with a trained policy and report their returns."""
 
-    episodes: PositiveInt = 10  # episodes to play
+    episodes: PositiveInt = 10  # episodes to play; against an opponent, from each side
+    opponent: str | None = None  # for a game: random, or another run; by default random, after self-play
     deterministic: bool = True  # take the likeliest action; --no-deterministic samples, as training does
     max_steps: PositiveInt | None = None  # cap on an episode; by default the run's own
     success_at: Literal["last", "any"] | None = None  # the steps at which success counts; by default the run's own
@@ -39,7 +43,7 @@ class Args(PolicyArgs):
     grid: tuple[str, ...] = ()  # evaluate at each mix of the environment's arguments: friction=0.4,1 mass=1,1.5
     out: str | None = None  # the grid's picture, a .png, .svg or .pdf; by default grid.png in the run's folder
     overwrite: bool = False  # replace --out if it exists
-    json: bool = False  # print {"mean", "std", "returns", "success_rate"}, with "info" if asked, and nothing else
+    json: bool = False  # print {"mean", "std", "returns", "success_rate"}, with "info" or "seats", and nothing else
 
 
 def evaluate(args: Args) -> Evaluation:
@@ -47,13 +51,25 @@ def evaluate(args: Args) -> Evaluation:
     return _evaluate(args, trained, trained.args)
 
 
+def _evaluator(args: Args, policy: Any) -> Callable[..., Evaluation]:
+    """`evaluate_policy`, or for a game against an opponent, what takes the same arguments."""
+    if not isinstance(policy, Lineup):
+        if args.opponent is not None:
+            raise UsageError("--opponent is for a run of ppo_multi_agent.py. Leave it out.")
+    elif args.opponent not in (None, "random"):
+        other = open_trained(replace(args, run_dir=str(args.opponent))).policy
+        return functools.partial(play_match, [as_opponent(other, policy)])
+    elif args.opponent or policy.self_play:
+        return functools.partial(play_match, [RANDOM])
+    return evaluate_policy
+
+
 def _evaluate(args: Args, trained: Trained, task: Any) -> Evaluation:
     task.log_info = args.log_info
     max_steps, success_at = args.max_steps or task.eval_max_steps, args.success_at or task.success_at
+    play, settings = _evaluator(args, trained.policy), (args.episodes, task.seed, max_steps, args.deterministic)
     with own_random_streams(task.seed), closing(SideBySide(trained.make_env, task)) as env:
-        result = evaluate_policy(
-            trained.policy, env, args.episodes, task.seed, max_steps, args.deterministic, success_at, args.log_info
-        )
+        result = play(trained.policy, env, *settings, success_at, info_keys=args.log_info)
     if unseen := [key for key in args.log_info if not any(is_named(name, [key]) for name in result.info)]:
         warn(f"--log-info: no step's info had {' or '.join(unseen)}. Check the spelling.")
     is_same_task = task.env_id == trained.checkpoint["config"]["env_id"]
@@ -84,7 +100,8 @@ def _evaluate_grid(args: Args) -> tuple[grid.Axes, list[Evaluation]]:
 
 def _as_json(result: Evaluation, args: Args) -> dict[str, Any]:
     names = ["mean", "std", "returns", "success_rate"] + ["info"] * bool(args.log_info)
-    return {name: getattr(result, name) for name in names}
+    seats = {"seats": result.seats()} if isinstance(result, Match) else {}
+    return {name: getattr(result, name) for name in names} | seats
 
 
 def _over_episodes(values: list[float | None]) -> str:

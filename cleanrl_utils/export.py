@@ -16,10 +16,11 @@ import torch
 from cleanrl_utils.base.errors import RunError, UsageError, exit_on_error, first_line, import_extra
 from cleanrl_utils.base.files import write_bytes
 from cleanrl_utils.config.flags import parse_flags
+from cleanrl_utils.multi_agent.lineup import Lineup
 from cleanrl_utils.policy import hub
 from cleanrl_utils.policy.acting import StructuredPolicy
 from cleanrl_utils.policy.deployed import Deployed, DeployedEntries, DeployedFlat
-from cleanrl_utils.policy.evaluation import episode_seeds, play
+from cleanrl_utils.policy.evaluation import Moment, episode_seeds, play
 from cleanrl_utils.policy.single_precision import to_float32
 from cleanrl_utils.policy.trained import PolicyArgs, Trained, check_output, open_trained
 
@@ -34,6 +35,7 @@ class Args(PolicyArgs):
     out: str | None = None  # the ONNX file; by default policy.onnx, or none with --upload-model
     overwrite: bool = False  # replace the file if it exists
     named_inputs: bool = False  # an input for each entry of a Dict observation, in place of one flat obs
+    agent: str | None = None  # the agent of a game to export; by default each, to a file with its name
     upload_model: bool = False  # publish the checkpoint and a model card on the Hugging Face Hub
     hf_entity: str = ""  # Hugging Face user or organisation; by default the one logged in
 
@@ -76,15 +78,30 @@ def write_onnx(trained: Trained, args: Args) -> None:
         raise UsageError(f"--out must end in .onnx, and {out.name} does not.")
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "export")
-    check_output(out, args.overwrite)
-    deployed: DeployedEntries | DeployedFlat
-    if isinstance(trained.policy, StructuredPolicy):  # its inputs are always named
-        deployed = DeployedEntries(trained.policy, trained.checkpoint)
+    policy = trained.policy
+    if isinstance(policy, Lineup):
+        files = {out: policy.player(args.agent)} if args.agent else policy.files_for(out)
+    elif args.agent:
+        raise UsageError("--agent is for a run of ppo_multi_agent.py. Leave it out.")
     else:
-        deployed = DeployedFlat(trained.policy, trained.checkpoint, args.named_inputs)
+        files = {out: policy}
+    for path in files:
+        check_output(path, args.overwrite)
     with closing(trained.make_env()) as env:
-        moments = list(play(trained.policy, env, episode_seeds(trained.args.seed, 1)[0], STEPS_CHECKED))
-        deployed.interface = env.unwrapped.metadata.get("interface", {})
+        moments = list(play(policy, env, episode_seeds(trained.args.seed, 1)[0], STEPS_CHECKED))
+        interface = env.unwrapped.metadata.get("interface", {})
+    for path, part in files.items():
+        checkpoint, own = (part.checkpoint, part.own(moments)) if part is not policy else (trained.checkpoint, moments)
+        deployed: DeployedEntries | DeployedFlat
+        if isinstance(part, StructuredPolicy):  # its inputs are always named
+            deployed = DeployedEntries(part, checkpoint)
+        else:
+            deployed = DeployedFlat(part, checkpoint, args.named_inputs)
+        deployed.interface = interface
+        _write(path, deployed, own)
+
+
+def _write(out: Path, deployed: DeployedEntries | DeployedFlat, moments: list[Moment]) -> None:
     inputs = deployed.inputs_from(moments)
     model = to_onnx(deployed, inputs)
     if not (difference := largest_error(model, deployed, inputs)) <= TOLERANCE:

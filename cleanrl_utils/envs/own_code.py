@@ -20,6 +20,7 @@ from cleanrl_utils.base.files import import_file
 from cleanrl_utils.config.run_args import ScriptArgs
 
 Factory = Callable[..., gym.Env | gym.vector.VectorEnv]
+FOR_SEVERAL_AGENTS = "Train a game of several agents with ppo_multi_agent.py."
 
 _passed: ContextVar[tuple[str, Factory] | None] = ContextVar("the factory given to train", default=None)
 
@@ -133,8 +134,9 @@ def build(factory: Factory, env_id: str, kwargs: Mapping[str, Any]) -> gym.Env |
     with raised_by_users_code(f"creating {env_id}"):
         env = factory(**kwargs)
     if not isinstance(env, gym.Env | gym.vector.VectorEnv):
-        is_old = any(parent.__module__.split(".")[0] == "gym" for parent in type(env).__mro__)
-        fix = "It is written for the old gym package: wrap it in Shimmy's GymV21CompatibilityV0." * is_old
+        packages = {parent.__module__.split(".")[0] for parent in type(env).__mro__}
+        fix = "It is written for the old gym package: wrap it in Shimmy's GymV21CompatibilityV0." * ("gym" in packages)
+        fix += FOR_SEVERAL_AGENTS * ("pettingzoo" in packages)
         raise UsageError(f"{env_id} gave a {type(env).__name__}, which is no gymnasium.Env or VectorEnv. {fix}")
     prefix = "single_" * isinstance(env, gym.vector.VectorEnv)
     for name in (f"{prefix}observation_space", f"{prefix}action_space"):

@@ -1,6 +1,8 @@
 """From an id to a Gymnasium spec, with an error that says what to do when there is none."""
 
 import importlib.util
+import re
+import sys
 import warnings
 from contextlib import redirect_stdout, suppress
 
@@ -13,6 +15,7 @@ from cleanrl_utils.hardware.opengl import load_triton_first
 
 REMOVED_FROM_MUJOCO = {"Pusher-v4"}  # with all -v2 and -v3 ids
 UNREGISTERED = "Unregistered-v0"
+PETTINGZOO_ID = re.compile(r"(atari|butterfly|classic|mpe2?|sisl)/.+|[a-z0-9_.]+_v\d+")
 
 
 def find_spec(env_id: str) -> EnvSpec:
@@ -28,6 +31,8 @@ def find_spec(env_id: str) -> EnvSpec:
     elif name not in gym.registry:
         import ale_py  # noqa: F401
     if name not in gym.registry:
+        if _is_pettingzoos(name):
+            raise UsageError(f"--env-id {env_id} is in the form of a PettingZoo id. {own_code.FOR_SEVERAL_AGENTS}")
         hint = did_you_mean(name, gym.registry) or " Ids look like Hopper-v5 or dm_control/walker-walk-v0."
         raise UsageError(f"--env-id {env_id} is not a known environment.{hint} For your own, write file.py:Name.")
     spec = gym.registry[name]
@@ -42,6 +47,12 @@ def is_known(env_id: str) -> bool:
     with suppress(UsageError):
         return bool(find_spec(env_id))
     return False
+
+
+def _is_pettingzoos(name: str) -> bool:
+    """By its form, since PettingZoo may not be installed, or else by what a user's module has registered there."""
+    registries = [getattr(sys.modules.get("pettingzoo"), f"{kind}_registry", ()) for kind in ("aec", "parallel")]
+    return bool(PETTINGZOO_ID.fullmatch(name)) or any(name in registry for registry in registries)
 
 
 def _register_dm_control() -> None:

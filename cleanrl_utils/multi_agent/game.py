@@ -4,8 +4,9 @@ A step is the moves of all who are to move. Its reward adds up to the mean retur
 agent's own share of the step is in `Game.outcome`.
 """
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +19,7 @@ from cleanrl_utils.base.info import info_numbers, one_reward, stack_info, succes
 from cleanrl_utils.base.seeding import own_random_streams
 from cleanrl_utils.multi_agent.flags import Critic, GameArgs
 from cleanrl_utils.multi_agent.layout import Layout, row_space
+from cleanrl_utils.multi_agent.making import layers_of
 from cleanrl_utils.multi_agent.seat import Seat
 from cleanrl_utils.spaces.actions import Joined
 
@@ -80,8 +82,9 @@ class Game(gym.Env, ABC):
     def _choose_critic(self, asked: Critic | None) -> tuple[Critic, int]:
         """And how many numbers it reads beyond the agent's own. Out of turn, an observation may mean nothing."""
         sizes: dict[Critic, int] = {}
+        has_a_method = callable(self.env.unwrapped.state)  # many games use the name for their own data
         with suppress(NotImplementedError):
-            if asked in (None, "state") and (state := self._state()).dtype.kind in "biuf":
+            if asked in (None, "state") and has_a_method and (state := self._state()).dtype.kind in "biuf":
                 sizes["state"] = state.size
         if asked == "all" or not (self.takes_turns or len(self._seats) == 1):
             sizes["all"] = sum(seat.frame_size for seat in self._seats)
@@ -201,7 +204,8 @@ class Game(gym.Env, ABC):
 
     def _mean_info(self) -> dict[str, Any]:
         """What is asked for, as a mean over the agents that have said it in this step."""
-        infos: Sequence[Any] = [info for info in self._infos if info]
+        if not (infos := [info for info in self._infos if info]):
+            return {}
         rows = [info_numbers(info, self._info_keys) | {"is_success": success_of(info)} for info in infos]
         known = {name: column[~np.isnan(column)] for name, column in stack_info(rows).items()}
         return {name: values.mean() for name, values in known.items() if values.size}
@@ -212,6 +216,12 @@ class Game(gym.Env, ABC):
             legal = self._row[self.layout.legal[place]]
             moves[self.layout.moves[place]] = self._seats[place].random_action(legal, self._generator)
         return moves
+
+    def set_progress(self, share: float) -> None:
+        """Tell the game and each of its wrappers that has this method of its own, the innermost first."""
+        for layer in reversed(list(layers_of(self.env))):
+            if inspect.getattr_static(layer, "set_progress", None):
+                layer.set_progress(share)
 
     def render(self) -> Any:
         return self.env.render()

@@ -22,7 +22,16 @@ from cleanrl_utils.hardware.cores import thread_count
 from cleanrl_utils.multi_agent.flags import GameArgs
 from cleanrl_utils.multi_agent.game import CLOSED, REWARD, TERMINATED, TRUNCATED, Game
 from cleanrl_utils.multi_agent.layout import Team
-from cleanrl_utils.multi_agent.sides import find_sides, numbered, play_at_random, result_of, side_names, sides_by_name
+from cleanrl_utils.multi_agent.sides import (
+    FEWEST_STEPS,
+    MOST_STEPS,
+    find_sides,
+    numbered,
+    play_at_random,
+    result_of,
+    side_names,
+    sides_by_name,
+)
 from cleanrl_utils.spaces.images import VECTOR, likely_layouts
 from cleanrl_utils.spaces.nesting import leaves
 
@@ -94,7 +103,7 @@ class Games(GymEnvs):
         return self._rows[games[:, None], team.inputs[agents]], torch.from_numpy(legal)
 
     def look_back(self, team: Team, chosen: np.ndarray) -> np.ndarray:
-        """The inputs that the last step led to: where it ended a game, that game's last and not the next one's first."""
+        """The inputs that the last step led to. Where it ended a game, they are that game's last."""
         games, agents = chosen.nonzero()
         return self._last_rows[games[:, None], team.inputs[agents]]
 
@@ -155,7 +164,7 @@ def _settle(first: Game, args: GameArgs) -> None:
     names = first.layout.names
     if args.sides is not None and len(args.sides) != len(names):
         raise UsageError(f"--sides needs a number for each of {', '.join(names)}, in that order.")
-    found = find_sides(*play_at_random(first))
+    found = find_sides(*play_at_random(first, MOST_STEPS if args.sides is None else FEWEST_STEPS), names)
     first.describe()
     if args.sides is None:
         args.sides = sides_by_name(names) if args.self_play and not any(found) else found

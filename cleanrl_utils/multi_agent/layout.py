@@ -95,7 +95,9 @@ class Layout:
     def _team(self, name: str, members: list[int], args: GameArgs) -> Team:
         columns, space = self.columns, self.observation_spaces[members[0]]
         ids = np.eye(len(members), len(members) if args.agent_ids and len(members) > 1 else 0, dtype=int)
-        inputs = [np.r_[columns[self.obs[each]], columns[-2 + own], columns[self.state]] for each, own in zip(members, ids)]
+        inputs = [
+            np.r_[columns[self.obs[each]], columns[-2 + own], columns[self.state]] for each, own in zip(members, ids)
+        ]
         legal = [columns[self.legal[each]] for each in members]
         moves = [np.arange(self.moves[each].start, self.moves[each].stop) for each in members]
         hidden = [key for key in args.critic_only_keys if any(is_named(entry, [key]) for entry in space.entries())]

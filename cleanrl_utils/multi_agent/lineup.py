@@ -1,6 +1,7 @@
 """The trained policies of all of a game's agents."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from cleanrl_utils.base.errors import UsageError, did_you_mean
+from cleanrl_utils.base.files import file_name
 from cleanrl_utils.multi_agent.flags import GameArgs
 from cleanrl_utils.multi_agent.layout import Layout, Team
 from cleanrl_utils.multi_agent.seat import as_declared, mask_in
 from cleanrl_utils.policy.acting import TrainedPolicy
+from cleanrl_utils.policy.evaluation import Moment
+from cleanrl_utils.spaces.masks import LEGAL
 from cleanrl_utils.spaces.nesting import is_named
 from cleanrl_utils.store.checkpoint import Checkpoint, stored_args, stored_spaces
 
@@ -26,7 +30,7 @@ class Player(TrainedPolicy):
     def __init__(self, policy: nn.Module, team: Team, place: int, layout: Layout, checkpoint: Checkpoint) -> None:
         super().__init__()
         name, space = layout.names[place], layout.observation_spaces[place]
-        self.policy = policy
+        self.policy, self._columns, self._legal_columns = policy, layout.obs[place], layout.legal[place]
         is_one = team.inputs[place, space.shape[0] :] == layout.columns[-1]
         self.rest = nn.Buffer(torch.from_numpy(is_one).float())  # its id, and zeros for what only the critic reads
         spaces = {"observation": checkpoint["spaces"]["observation"]["source"]["entries"]["obs"]["entries"][name]}
@@ -38,6 +42,12 @@ class Player(TrainedPolicy):
 
     def forward(self, obs: Tensor, deterministic: bool = True, legal: Tensor | None = None) -> Tensor:
         return self.policy(torch.cat([obs, self.rest.expand(obs.shape[0], -1)], -1), deterministic, legal)
+
+    def own(self, moments: Sequence[Moment]) -> list[Moment]:
+        """Its part of a game's moments. Until its first move it has no mask, and there all counts as legal."""
+        masks = [moment.obs[self._legal_columns] != 0 for moment in moments]
+        infos = [{LEGAL: mask | ~mask.any()} for mask in masks]
+        return [Moment(each.step, each.obs[self._columns], info=info) for each, info in zip(moments, infos)]
 
     def _legal(self, obs: Any, mask: Any) -> np.ndarray | None:
         """A mask counts even if the run met none in its first games, and so did not note it."""
@@ -86,6 +96,13 @@ class Lineup(nn.Module):
             hint = did_you_mean(str(agent), self.agents)
             raise UsageError(f"{problem}.{hint} The agents are: {', '.join(self.agents)}.")
         return self.players[self.agents.index(str(agent))]
+
+    def files_for(self, path: Path) -> dict[Path, Player]:
+        """A file beside `path` for each agent. Names that a file system would not tell apart get their places."""
+        names = [file_name(name)[:100] for name in self.agents]
+        if len({name.lower() for name in names}) < len(names):
+            names = [f"{place}-{name}" for place, name in enumerate(names)]
+        return {path.with_stem(f"{path.stem}-{name}"): player for name, player in zip(names, self.players.values())}
 
     def forward(self, rows: Tensor, deterministic: bool = True) -> Tensor:
         """For a batch from the script's `make_env`: the moves of all agents."""

@@ -3,7 +3,7 @@
 import importlib.util
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cleanrl_utils.base.errors import UsageError, did_you_mean, first_line, import_extra, raised_by_users_code
@@ -105,8 +105,17 @@ def load_game(args: ScriptArgs) -> Any:
     return env
 
 
+def layers_of(env: Any) -> Iterator[Any]:
+    """A game and all that it wraps, the outermost first."""
+    from pettingzoo import AECEnv, ParallelEnv
+
+    while isinstance(env, AECEnv | ParallelEnv):
+        yield env
+        env = vars(env).get("aec_env", vars(env).get("env"))
+
+
 def without_checks(env: Any) -> Any:
-    """Without PettingZoo's outer wrappers that catch a wrong action. None is ever sent, and they double a step's cost."""
+    """Without PettingZoo's outer wrappers that catch a wrong action. None is ever sent, and they are slow."""
     from pettingzoo.utils import wrappers
 
     while type(env) in [getattr(wrappers, name) for name in CHECKS]:

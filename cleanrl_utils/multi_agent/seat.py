@@ -1,6 +1,5 @@
 """One agent's side of a game: its observation as a vector, its legal choices, and its action from a vector."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -14,12 +13,13 @@ from cleanrl_utils.spaces.actions import as_choices, choices_of
 from cleanrl_utils.spaces.encoded import Encoded
 from cleanrl_utils.spaces.frames import stacked
 from cleanrl_utils.spaces.masks import MaskLayout
+from cleanrl_utils.spaces.nesting import leaves, pick
 from cleanrl_utils.spaces.packed import NUMERIC
 
 
 def mask_in(source: Any) -> Any:
     """In an observation or an info, or None."""
-    if isinstance(source, Mapping):
+    if isinstance(source, dict):
         for key in MASK_KEYS:
             if key in source:
                 return source[key]
@@ -40,6 +40,8 @@ class Seat:
         self.name, self._source, self._frames = name, observation_space, frames
         self.action_space = as_choices(action_space)
         self.frame_size = spaces.flatdim(observation_space)
+        parts = dict(leaves(observation_space))
+        self._boxes = list(parts) if all(isinstance(part, spaces.Box) for part in parts.values()) else []
         self.masks = MaskLayout(self.action_space)
         self._first, counts = choices_of(self.action_space)
         self._places = counts.cumsum() - counts
@@ -59,8 +61,13 @@ class Seat:
         if not self._is_checked:
             check_observation(obs, self._source)
             self._is_checked = True
-        is_ready = type(obs) is np.ndarray and type(self._source) is spaces.Box
-        frame: Any = obs.ravel() if is_ready else spaces.flatten(self._source, obs)
+        frame: Any
+        if self._boxes == [()]:
+            frame = np.asarray(obs).ravel()
+        elif self._boxes:  # as below, but sooner
+            frame = np.concatenate([pick(obs, path) for path in self._boxes], axis=None)
+        else:
+            frame = spaces.flatten(self._source, obs)
         if len(frame) != self.frame_size:
             raise UsageError(f"the observation has {len(frame)} numbers, and its space {self.frame_size}.")
         return frame

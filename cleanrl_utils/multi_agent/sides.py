@@ -7,42 +7,46 @@ from cleanrl_utils.base.seeding import own_random_streams
 from cleanrl_utils.multi_agent.game import REWARD, Game
 from cleanrl_utils.multi_agent.layout import kind_of
 
-FEWEST_STEPS, MOST_STEPS = 1_000, 20_000  # of random play. It goes on while few rewards have come.
-ENOUGH_CHANGES = 200
+FEWEST_STEPS, MOST_STEPS = 500, 10_000  # of random play
+ENOUGH = 100  # steps that change several agents' rewards, or four times as many games that pay something
 CLEAR = 3.5  # standard errors, for two agents; more pairs need more
 
 
-def play_at_random(game: Game) -> tuple[np.ndarray, np.ndarray]:
+def _has_shown_enough(changes: np.ndarray, returns: np.ndarray) -> bool:
+    """Steps count by their size, so that a rare catch is waited for beside a small reward in every step."""
+    sizes = np.sort(np.abs(changes))[:, -2:].prod(1)
+    return sizes.sum() ** 2 > ENOUGH * np.square(sizes).sum() or returns.any(1).sum() >= 4 * ENOUGH
+
+
+def play_at_random(game: Game, most_steps: int = MOST_STEPS) -> tuple[np.ndarray, np.ndarray]:
     """How each reward differs from the one before it, [steps, agents], and the returns, [games, agents].
 
     The seed is fixed, so that all runs on one game find the same sides.
     """
-    changes: list[np.ndarray] = []
-    returns = []
+    rewards, returns = [], []
     with own_random_streams(0), raised_by_users_code("the environment"):
         game.reset(seed=0)
-        before = None
-        for step in range(MOST_STEPS):
-            if step >= FEWEST_STEPS and len(changes) >= ENOUGH_CHANGES:
+        for _ in range(most_steps // FEWEST_STEPS):
+            for _ in range(FEWEST_STEPS):
+                _, _, terminated, truncated, _ = game.step(game.action_space.sample())
+                rewards.append(game.outcome[REWARD].copy())
+                if terminated or truncated:
+                    returns.append(game.returns)
+                    game.reset()
+            if not np.isfinite(rewards).all():
+                raise UsageError("it returned a reward that is NaN or infinite. Fix the environment.")
+            seen = np.diff(rewards, axis=0), np.reshape(returns, (-1, len(game.returns)))
+            if _has_shown_enough(*seen):
                 break
-            _, _, terminated, truncated, _ = game.step(game.action_space.sample())
-            rewards = game.outcome[REWARD].copy()
-            if before is not None and (rewards != before).any():
-                changes.append(rewards - before)
-            before = rewards
-            if terminated or truncated:
-                returns.append(game.returns)
-                game.reset()
-                before = None
-    agents = len(game.layout.names)
-    return np.reshape(changes, (-1, agents)), np.reshape(returns, (-1, agents))
+    return seen
 
 
-def find_sides(changes: np.ndarray, returns: np.ndarray) -> tuple[int, ...]:
+def find_sides(changes: np.ndarray, returns: np.ndarray, names: list[str]) -> tuple[int, ...]:
     """A number for each agent. Two are rivals if one's reward clearly falls as the other's rises, or one's return."""
-    signs, agents = np.sign(changes), changes.shape[1]
-    agreements, counts = signs.T @ signs, np.abs(signs).T @ np.abs(signs)
-    by_step = np.where(np.abs(agreements) > counts / 3, agreements / np.sqrt(counts.clip(1)), 0)
+    agents = changes.shape[1]
+    products, sizes = changes.T @ changes, np.abs(changes).T @ np.abs(changes)
+    errors = np.sqrt(np.square(changes).T @ np.square(changes))
+    by_step = products / np.where(np.abs(products) > sizes / 3, errors, np.inf)
     by_game = np.zeros((agents, agents))
     if len(returns):
         centred = returns - returns.mean(0)
@@ -54,10 +58,12 @@ def find_sides(changes: np.ndarray, returns: np.ndarray) -> tuple[int, ...]:
         evidence = np.where(returns.T @ returns < 0, -np.inf, evidence)  # a sum of 0 is clear from a single game
     if not (evidence < -clear).any():
         return (0,) * agents
-    sides = list(range(agents))
+    sides, kinds = list(range(agents)), np.array([kind_of(name) for name in names])
     for agent in range(agents):
         is_alike = (returns == returns[:, [agent]]).all(0) & returns.any()
-        allies = np.flatnonzero((evidence[agent] > clear) | is_alike)
+        is_kin = kinds == kinds[agent]
+        is_kin &= not (evidence[np.ix_(is_kin, is_kin)] < -clear).any()  # a kind is a side, unless it has rivals in it
+        allies = np.flatnonzero((evidence[agent] > clear) | is_alike | is_kin)
         sides[agent] = sides[min([agent, *allies])]
     return numbered(sides)
 

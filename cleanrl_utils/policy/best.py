@@ -2,12 +2,19 @@
 
 import math
 import shlex
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from cleanrl_utils.base.errors import UsageError
 from cleanrl_utils.base.progress import figure
 from cleanrl_utils.store.checkpoint import load_checkpoint
+
+
+def score_of(metrics: Mapping[str, Any]) -> float:
+    """Of an evaluated checkpoint: its return, or in self-play its points a game."""
+    return metrics["eval_return"] if metrics.get("eval_points") is None else metrics["eval_points"]
 
 
 def note_on_best(folder: Path) -> str | None:
@@ -15,8 +22,8 @@ def note_on_best(folder: Path) -> str | None:
     with suppress(UsageError):  # there may be none
         best, last = load_checkpoint(folder / "best.pt"), load_checkpoint(folder)
         is_evaluated = last["metrics"].get("eval_step") == last["global_step"]
-        best_score = best["metrics"]["eval_return"]
-        last_score = last["metrics"]["eval_return"] if is_evaluated else -math.inf
+        best_score = score_of(best["metrics"])
+        last_score = score_of(last["metrics"]) if is_evaluated else -math.inf
         if best["global_step"] != last["global_step"] and best_score > last_score:
             outcome = f"scored {figure(last_score)}" if is_evaluated else "was not evaluated"
             return (

@@ -145,6 +145,8 @@ class Evaluation:
     successes: list[float | None] = field(default_factory=list)  # None where an episode did not say
     reports_success: bool = False  # whether the task is known to, even if none of these episodes did
     info: dict[str, dict[str, list[float | None]]] = field(default_factory=dict)  # each episode's "last" and "mean"
+    charts: dict[str, float] = field(default_factory=dict)  # further figures to log, by tag
+    points: float | None = None  # what best.pt is chosen by, where the return would say too little
 
     @property
     def success_rate(self) -> float | None:

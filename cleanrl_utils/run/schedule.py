@@ -60,11 +60,11 @@ class Schedule:
         return self._evaluate(snapshot)
 
     def _evaluate(self, snapshot: Checkpoint) -> Evaluation:
-        self._watchers.score_best_again(self._folder)
+        self._watchers.score_best_again(self._folder, snapshot)
         result = self._watchers.evaluate(snapshot)
         with self._signals.hold():
             rate = {} if result.success_rate is None else {"eval/success_rate": result.success_rate}
-            self._logger.scalars({"eval/mean_return": result.mean} | rate, snapshot["global_step"])
+            self._logger.scalars({"eval/mean_return": result.mean} | rate | result.charts, snapshot["global_step"])
             self._scores.add_evaluation(result, snapshot["global_step"])
             keep_if_best(snapshot, self._folder)
         return result

@@ -22,6 +22,12 @@ def oldest_age(envs: Envs) -> int:
     return int(ages[ages <= max(envs.max_episode_steps or 0, ENDLESS_STEPS)].max(initial=0))
 
 
+def stored_evaluation(result: Evaluation) -> dict[str, Any]:
+    """What a checkpoint's metrics keep of it."""
+    metrics = {"eval_return": result.mean, "eval_return_std": result.std, "eval_success_rate": result.success_rate}
+    return metrics | {"eval_charts": result.charts, "eval_points": result.points}
+
+
 class Scores:
     """Short episodes end first, so a mean over those that have ended would favour them.
 
@@ -87,8 +93,7 @@ class Scores:
         return "max_seconds" if seconds is not None and self.metrics["train_seconds"] >= seconds else None
 
     def add_evaluation(self, result: Evaluation, step: int) -> None:
-        self.metrics |= {"eval_return": result.mean, "eval_return_std": result.std, "eval_step": step}
-        self.metrics["eval_success_rate"] = result.success_rate
+        self.metrics |= stored_evaluation(result) | {"eval_step": step}
 
     def summary(self, step: int) -> dict[str, Any]:
         metrics = self.metrics
@@ -100,5 +105,6 @@ class Scores:
             "train_return": metrics["train_return"],
             "success_rate": metrics["success_rate"],
             **{name: evaluated.get(name) for name in ("eval_return", "eval_return_std", "eval_success_rate")},
+            **{tag.replace("/", "_"): value for tag, value in evaluated.get("eval_charts", {}).items()},
             "best_eval_return": metrics.get("best_eval_return"),
         }

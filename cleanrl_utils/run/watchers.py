@@ -1,7 +1,6 @@
 """Evaluate, film and draw the policy. It is rebuilt from a snapshot, as the commands do, so training is not touched."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -17,12 +16,19 @@ from cleanrl_utils.config.run_args import PixelArgs, ScriptArgs
 from cleanrl_utils.envs.adapter import unadapted
 from cleanrl_utils.envs.copies import SideBySide
 from cleanrl_utils.envs.vector import Envs
+from cleanrl_utils.multi_agent.matches import judge
 from cleanrl_utils.policy import video
+from cleanrl_utils.policy.best import score_of
 from cleanrl_utils.policy.evaluation import Evaluation, evaluate_policy, held_out, open_env
 from cleanrl_utils.policy.pictures import draw_pictures
 from cleanrl_utils.run.logger import Logger
+from cleanrl_utils.run.scores import stored_evaluation
 from cleanrl_utils.store import checkpoint as checkpoints
 from cleanrl_utils.store.checkpoint import Checkpoint
+
+
+def _plays_itself(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint["config"].get("self_play")) and "pool" in checkpoint
 
 
 class Watchers:
@@ -81,24 +87,24 @@ class Watchers:
         args = self._args
         with self._evaluation_env() as env:
             policy = self._load_policy(snapshot)
-            result = evaluate_policy(
+            result = (judge if _plays_itself(snapshot) else evaluate_policy)(
                 policy, env, args.eval_episodes, args.seed, args.eval_max_steps, success_at=args.success_at
             )
         result.reports_success = snapshot["metrics"].get("success_rate") is not None
         return result
 
-    def score_best_again(self, folder: Path) -> None:
-        """If a resume has changed how a policy is evaluated, best.pt's score is no longer one to compare with."""
-        if not self._args.resume:
+    def score_best_again(self, folder: Path, snapshot: Checkpoint) -> None:
+        """best.pt's score is none to compare with once a resume has changed the evaluation, or the pool has changed."""
+        opponents = {"pool": snapshot["pool"]} if _plays_itself(snapshot) else {}
+        if not (self._args.resume or opponents):
             return
         settings = {name: getattr(self._args, name) for name in ("eval_episodes", "eval_max_steps")}
         with suppress(UsageError):  # there may be none
             best = checkpoints.load_checkpoint(folder / "best.pt")
-            if best["config"] | settings != best["config"]:
-                result = self.evaluate(best)
+            if opponents or best["config"] | settings != best["config"]:
+                result = self.evaluate(best | opponents)
                 best["config"] |= settings
-                best["metrics"] |= {"eval_return": result.mean, "eval_return_std": result.std}
-                best["metrics"] |= {"eval_success_rate": result.success_rate, "best_eval_return": result.mean}
+                best["metrics"] |= stored_evaluation(result) | {"best_eval_return": result.mean}
                 checkpoints.save(best, folder / "best.pt")
 
     def record_video(self, snapshot: Checkpoint, folder: Path, logger: Logger) -> None:
@@ -121,9 +127,9 @@ class Watchers:
 
 def keep_if_best(snapshot: Checkpoint, folder: Path) -> None:
     """The best so far is read from the file, which after a kill may be newer than the checkpoint that was resumed."""
-    score, best = snapshot["metrics"]["eval_return"], -math.inf
+    best = metrics = snapshot["metrics"]
     with suppress(UsageError):  # there may be none
-        best = checkpoints.load_checkpoint(folder / "best.pt")["metrics"]["eval_return"]
-    snapshot["metrics"]["best_eval_return"] = max(score, best)
-    if score >= best:
+        best = max(metrics, checkpoints.load_checkpoint(folder / "best.pt")["metrics"], key=score_of)
+    metrics["best_eval_return"] = best["eval_return"]
+    if best is metrics:
         checkpoints.save(snapshot, folder / "best.pt")

@@ -16,6 +16,7 @@ LAYERS = [
     "benchmark compare evaluate render export tuner diagnose runs __init__",
     "script",
     "run viewer tuning",
+    "multi_agent",
     "envs robots policy results diagnosis",
     "store hardware",
     "config spaces sweep",
@@ -26,13 +27,13 @@ ROW = {name: row for row, names in enumerate(LAYERS) for name in names.split()}
 
 def test_repeated_definitions_are_equal():
     copies = defaultdict(list)
-    for name in ALL_SCRIPTS:
+    for name in [*ALL_SCRIPTS, "ppo_multi_agent"]:
         source = (ROOT / "cleanrl" / f"{name}.py").read_text()
         for node in ast.parse(source).body:
             if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name not in OWN:
                 copies[node.name].append(ast.get_source_segment(source, node))
     assert [name for name, bodies in copies.items() if len(set(bodies)) > 1] == []
-    counts = {"compute_gae": 5, "layer_init": 6, "ObsNormalizer": 5, "RewardScaler": 5, "Gaussian": 3, "Categorical": 4}
+    counts = {"compute_gae": 6, "layer_init": 7, "ObsNormalizer": 6, "RewardScaler": 6, "Gaussian": 4, "Categorical": 5}
     assert {name: len(copies[name]) for name in counts} == counts
 
 
@@ -79,8 +80,8 @@ def test_importing_the_scripts_loads_nothing_heavy_and_changes_nothing(tmp_path)
         import os, sys, gymnasium, torch
         state = lambda: (dict(os.environ), torch.get_num_threads(), torch.get_rng_state().tolist())
         before = state()
-        from cleanrl import {", ".join(ALL_SCRIPTS)}
-        heavy = {{"wandb", "moviepy", "mujoco", "dm_control", "ale_py", "matplotlib", "jax", "envpool"}}
+        from cleanrl import {", ".join(ALL_SCRIPTS)}, ppo_multi_agent
+        heavy = {{"wandb", "moviepy", "mujoco", "dm_control", "ale_py", "matplotlib", "jax", "envpool", "pettingzoo"}}
         registered = [name in gymnasium.registry for name in ("CartPole-v2", "CartPoleContinuous-v2")]
         print(heavy & set(sys.modules), state() == before, registered)
     """
