@@ -44,6 +44,7 @@ nav:
       - atari.md
       - recurrent.md
       - structured.md
+      - multi-agent.md
       - variants.md
       - flags.md
       - runs.md

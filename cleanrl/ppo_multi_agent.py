@@ -42,20 +42,20 @@ class Args(GameArgs):
 
     exp_name: str = Path(__file__).stem  # name of the experiment
     env_id: str = "mpe/simple_spread-v4"  # a PettingZoo id, or your own as module:function or path/file.py:function
-    eval_episodes: Saving[int] = 100  # games in an evaluation; 0 turns evaluation off
+    eval_episodes: Saving[rules.NonNegativeInt] = 100  # games in an evaluation; 0 turns evaluation off
 
     # The paper's
     total_timesteps: int = 1_000_000  # steps to train for: in each, all agents move, or the one whose turn it is
-    num_envs: int = 32  # games played side by side
-    num_steps: int = 64  # steps of each game in a rollout
+    num_envs: int = 64  # games played side by side
+    num_steps: int = 32  # steps of each game in a rollout
     num_minibatches: int = 4  # gradient steps in an epoch, for each team
     update_epochs: int = 4  # passes over each rollout
-    learning_rate: rules.PositiveFloat = 1e-3  # Adam's step size
+    learning_rate: rules.PositiveFloat = 2e-3  # Adam's step size
     anneal_lr: bool = True  # lower the step size linearly to 0
     gamma: rules.Fraction = 0.99  # discount factor, for each of an agent's own moves
-    gae_lambda: rules.Fraction = 0.9  # 0 trusts the critic, 1 trusts the sampled rewards
+    gae_lambda: rules.Fraction = 0.8  # 0 trusts the critic, 1 trusts the sampled rewards
     clip_coef: rules.PositiveFloat = 0.2  # how far the probability ratio may move from 1
-    ent_coef: rules.FiniteFloat = 0.01  # weight of the entropy bonus
+    ent_coef: rules.FiniteFloat | None = None  # weight of the entropy bonus; by default 0.05, or 0.1 in self-play
     vf_coef: rules.NonNegativeFloat = 0.5  # weight of the value loss
     hidden_sizes: Network[rules.Widths] = (128, 128)  # layer widths of each actor and of each critic
     activation: Network[Literal["silu", "tanh", "relu", "elu"]] = "silu"  # the hidden layers' non-linearity
@@ -63,7 +63,7 @@ class Args(GameArgs):
     # Self-play
     pool_size: Teams[rules.PositiveInt] = 8  # earlier policies that are kept as opponents
     pool_share: Teams[rules.Fraction] = 0.5  # the share of games in which the opponent is not the newest policy
-    random_share: Teams[Annotated[rules.Fraction, rules.ABOVE_ZERO]] = 0.3  # of those, the random player's share
+    random_share: Teams[Annotated[rules.Fraction, rules.ABOVE_ZERO]] = 0.5  # of those, the random player's share
 
     # Our additions
     bootstrap_truncation: Addition[bool] = True  # at a time limit, go on with the last observation's value
@@ -643,6 +643,7 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     policy_loss = -torch.min(ratio * batch.advantages, clipped_ratio * batch.advantages)
     value_loss = 0.5 * (agent.get_value(batch.obs) - batch.returns).square()
+    assert args.ent_coef is not None
     loss = (policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy).mean()
     return loss, loss_metrics(policy_loss, value_loss, entropy, log_ratio, args.clip_coef)
 
@@ -707,6 +708,8 @@ def load_policy(checkpoint: Checkpoint | str | Path) -> Lineup:
 def train(args: Args, env: Callable | None = None, callback: Callback | None = None) -> Summary:
     """`env` makes a game, in place of --env-id. `callback` gets each update's metrics; True ends the run."""
     with prepared(args, __file__, env) as args, make_games(make_env, args) as games:
+        if args.ent_coef is None:  # a policy that is sure of itself shows its opponent, itself, only a few lines of play
+            args.ent_coef = 0.1 if args.self_play else 0.05
         learners = [Learner(team, games, args) for team in games.teams]
         policies = [learner.policy for learner in learners]
         pool = Pool(games.teams, args)
