@@ -34,8 +34,8 @@ class Args:
 def every_game(policy: Any, agent: str, env: Any, moves: tuple[int, ...] = ()) -> Iterator[int]:
     """The result of each way in which the opponent can go on from these moves."""
     env.reset()
-    for move in moves:
-        env.step(move)
+    for earlier in moves:
+        env.step(earlier)
     obs, _, terminated, _, _ = env.last()
     if terminated:
         yield env.rewards[agent]

@@ -415,7 +415,7 @@ class Pool(nn.Module):
 
     def __init__(self, teams: list[Team], args: Args) -> None:
         super().__init__()
-        untrained = nn.ModuleList(Policy(team, args) for team in teams)
+        untrained: Any = nn.ModuleList(Policy(team, args) for team in teams)
         for policy in untrained:
             del policy.agent.critic
         size = args.pool_size if args.self_play else 0
@@ -708,7 +708,9 @@ def load_policy(checkpoint: Checkpoint | str | Path) -> Lineup:
 def train(args: Args, env: Callable | None = None, callback: Callback | None = None) -> Summary:
     """`env` makes a game, in place of --env-id. `callback` gets each update's metrics; True ends the run."""
     with prepared(args, __file__, env) as args, make_games(make_env, args) as games:
-        if args.ent_coef is None:  # a policy that is sure of itself shows its opponent, itself, only a few lines of play
+        if (
+            args.ent_coef is None
+        ):  # a policy that is sure of itself shows its opponent, itself, only a few lines of play
             args.ent_coef = 0.1 if args.self_play else 0.05
         learners = [Learner(team, games, args) for team in games.teams]
         policies = [learner.policy for learner in learners]

@@ -6,7 +6,7 @@ agent's own share of the step is in `Game.outcome`.
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ from gymnasium import spaces
 from cleanrl_utils.base.errors import UsageError, raised_by_users_code
 from cleanrl_utils.base.info import info_numbers, one_reward, stack_info, success_of
 from cleanrl_utils.base.seeding import own_random_streams
+from cleanrl_utils.envs.gym_envs import ONE_NUMBER
 from cleanrl_utils.multi_agent.flags import Critic, GameArgs
 from cleanrl_utils.multi_agent.layout import Layout, row_space
 from cleanrl_utils.multi_agent.making import layers_of
@@ -76,7 +77,7 @@ class Game(gym.Env, ABC):
 
     def _state(self) -> np.ndarray:
         state = self.env.state()
-        is_nested = isinstance(state, Mapping | tuple) and hasattr(self.env, "state_space")
+        is_nested = isinstance(state, (dict, tuple)) and hasattr(self.env, "state_space")
         return np.ravel(spaces.flatten(self.env.state_space, state) if is_nested else state)  # type: ignore[arg-type]
 
     def _choose_critic(self, asked: Critic | None) -> tuple[Critic, int]:
@@ -125,15 +126,16 @@ class Game(gym.Env, ABC):
         self._infos.append(info)
         if place in self._waiting:
             self._waiting.remove(place)
-            outcome[CLOSED, place] = True
+            outcome[CLOSED, place] = 1.0
             if not moves:
-                outcome[TERMINATED if terminated else TRUNCATED, place] = True
+                outcome[TERMINATED if terminated else TRUNCATED, place] = 1.0
         try:
             if moves or not (terminated or obs is None):
                 self._row[self.layout.obs[place]] = seat.see(frame := seat.frame(obs))
                 self._show_critic(place, frame)
             if moves:
-                self._row[self.layout.legal[place]] = seat.legal(obs, info)
+                legal = seat.legal(obs, info)
+                self._row[self.layout.legal[place]] = 1.0 if legal is None else legal
         except UsageError as error:
             raise UsageError(f"for the agent {seat.name}, {error}") from None
         if moves:
@@ -144,7 +146,7 @@ class Game(gym.Env, ABC):
                 self._show_critic(place, 0)
 
     def _pay(self, place: int, reward: Any) -> None:
-        self.outcome[REWARD, place] += reward if isinstance(reward, float | int) else one_reward(reward)
+        self.outcome[REWARD, place] += reward if isinstance(reward, ONE_NUMBER) else one_reward(reward)
         self._took_part.add(place)
 
     def _show_critic(self, place: int, frame: Any) -> None:
@@ -159,9 +161,9 @@ class Game(gym.Env, ABC):
 
     def _finish_step(self) -> np.ndarray:
         acts = self._row[self.layout.acts]
-        acts[:] = 0
+        acts.fill(0.0)
         for place in self._moving:
-            acts[place] = 1
+            acts[place] = 1.0
         return self._row.copy()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -190,7 +192,7 @@ class Game(gym.Env, ABC):
             actions[self._agents[place]] = self._seats[place].action(action[layout.moves[place]], legal)
         self._waiting.update(self._moving)
         self._moving, self._infos = [], []
-        self.outcome[:] = 0
+        self.outcome.fill(0.0)
         self._age += 1
         self._play(actions, self._age == self._limit)
         is_over = not self._moving

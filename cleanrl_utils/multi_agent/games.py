@@ -64,6 +64,12 @@ class Games(GymEnvs):
         self._rewards: list[np.ndarray] = []
         super().__init__(first, make_env, processes, args)
 
+    def _add_environments(self, indices: list[int], make_env: Callable[[], Any]) -> None:
+        super()._add_environments(indices, make_env)
+        games: Any = self._envs.values()
+        if len({id(game.env.unwrapped) for game in games}) < len(games):
+            raise UsageError("every call gave the same game object. Make a new one in each call.")
+
     def _step_own(self) -> list[dict[str, Any]]:
         values = super()._step_own()
         for index, game in self._envs.items():

@@ -32,7 +32,7 @@ class ParallelGame(Game):
     def _report_all(self, obs: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any, is_last: bool) -> None:
         """One that has left `agents` with neither flag set has terminated."""
         present = dict.fromkeys(self.env.agents)
-        concerned = present | dict.fromkeys(self._agents[place] for place in sorted(self._waiting))
+        concerned = present | {self._agents[place]: None for place in sorted(self._waiting)}
         for agent in concerned:
             has_ended = terminated.get(agent) or not (agent in present or truncated.get(agent))
             is_cut = truncated.get(agent) or is_last

@@ -64,6 +64,7 @@ class Match(Evaluation):
     """Its returns are the mean for each of the policy's own agents."""
 
     results: dict[str, list[Any]] = field(default_factory=dict)  # for each side, each game's
+    opponent: str = ""
 
     def rate(self, name: str) -> float:
         return float(np.mean(np.concatenate(list(self.results.values())) == RESULTS[name]))
@@ -77,7 +78,7 @@ class Match(Evaluation):
         return rows
 
     def __str__(self) -> str:
-        lines = [super().__str__()]
+        lines = [super().__str__(), f"Against {self.opponent}, with 95% intervals:"]
         for seat in self.seats():
             rates = (
                 f"{name} {seat[name] / seat['games']:.1%} ({low:.1%} to {high:.1%})"
@@ -99,11 +100,9 @@ def play_match(
     sides = policy.sides
     if not sides.any():
         sides = np.array(sides_by_name(policy.agents))
-        warn(
-            f"It was trained as one side, and now plays as {' against '.join(side_names(sides, policy.agents))}."
-        )
+        warn(f"It was trained as one side, and now plays as {' against '.join(side_names(sides, policy.agents))}.")
     options["info_keys"] = (*info_keys, RESULT)
-    match = Match([], 0, 0)
+    match = Match([], 0, 0, opponent="the opponent" if any(opponents) else "a random player")
     for side, agents in enumerate(side_names(sides, policy.agents)):
         part = evaluate_policy(policy, Versus(game.unwrapped, sides, side, opponents), *settings, **options)
         match.results[agents] = part.info.pop(RESULT)["last"]

@@ -45,7 +45,7 @@ class Seat:
         self.masks = MaskLayout(self.action_space)
         self._first, counts = choices_of(self.action_space)
         self._places = counts.cumsum() - counts
-        self._is_one_choice = isinstance(action_space, spaces.Discrete)
+        self._start = int(action_space.start) if isinstance(action_space, spaces.Discrete) else None
         self._is_masked = self._is_checked = False
         self.stack: np.ndarray | None = None
 
@@ -80,17 +80,21 @@ class Seat:
         return self.stack
 
     def legal(self, obs: Any, info: Any) -> Any:
-        """A boolean for each choice, or just True."""
-        if (mask := mask_in(obs)) is None and (mask := mask_in(info)) is None or not self.masks.size:
-            return True
+        """A boolean for each choice, or None if there is no mask."""
+        mask = mask_in(obs)
+        if mask is None:
+            mask = mask_in(info)
+        if mask is None or not self.masks.size:
+            return None
         self._is_masked = True
         return self.masks.check(self.masks.flat(mask))
 
     def action(self, numbers: np.ndarray, legal: np.ndarray) -> Any:
         """As the game takes it."""
-        if self._is_one_choice:
+        action: Any
+        if self._start is not None:  # one choice, for which plain Python is faster
             action = int(numbers[0])
-            choice = action - self._first[0]
+            choice = action - self._start
             is_legal = 0 <= choice < len(legal) and legal[choice]
         else:
             action = numbers.reshape(self.action_space.shape).astype(self.action_space.dtype)

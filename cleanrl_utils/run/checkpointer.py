@@ -161,9 +161,10 @@ class Checkpointer:
             self.snapshot: Checkpoint = snapshot
 
     def reserve_room(self) -> None:
-        """For one checkpoint, which holds the agent, and Adam's two moments of each weight that learns."""
+        """For one checkpoint, which holds the networks, and Adam's two moments of each weight that learns."""
         agent = self._state["agent"]
-        size = SMALL_FILES_BYTES + sum(tensor.nbytes for tensor in agent.state_dict().values())
+        modules = [part for part in self._state.values() if isinstance(part, torch.nn.Module)]
+        size = SMALL_FILES_BYTES + sum(tensor.nbytes for part in modules for tensor in part.state_dict().values())
         size += 2 * sum(weights.nbytes for weights in agent.parameters() if weights.requires_grad)
         try:
             (self.folder / ".reserve").write_bytes(bytes(size))

@@ -83,7 +83,7 @@ class Script:
         """Which of "continuous" and "discrete" the tasks' actions are. Only a script that takes both is asked."""
         if "init-logstd" not in self.flags:
             return {"discrete"}
-        if not self.flags & {"rnn", "ignore-keys"}:
+        if not self.flags & {"rnn", "ignore-keys", "self-play"}:
             return {"continuous"}
         from cleanrl_utils.tuning.actions import kinds_in  # it imports torch
 

@@ -26,6 +26,8 @@ EXPLORATION = {"discrete": {"ent-coef": "1e-4:5e-2:log"}, "continuous": {"init-l
 ATARI = {"learning-rate": "1e-4:1.5e-3:log", "update-epochs": "2:5", "gamma": "0.98,0.99,0.995"}
 # A rollout is as far back as a gradient goes.
 RECURRENT = {"learning-rate": "3e-4:6e-3:log", "rnn-size": "32,64,128", "num-steps": "32,64,128"}
+# The other agents' moves are noise in a sampled return, and agents that settle early never find each other.
+GAMES = {"gae-lambda": "0.6:0.95", "ent-coef": "3e-3:0.2:log", "num-steps": "16,32,64,128"}
 
 
 class Range(NamedTuple):
@@ -66,6 +68,8 @@ def usual_space(flags: Collection[str], fixed: Collection[str], action_kinds: Co
     ranges = USUAL | (RECURRENT if "rnn" in flags else ATARI if "clip-rewards" in flags else {})
     for kind in sorted(action_kinds):
         ranges |= EXPLORATION[kind]
+    if "self-play" in flags:
+        ranges |= {name: text for name, text in GAMES.items() if name in ranges}
     return [f"{name}={text}" for name, text in ranges.items() if name in flags and name not in fixed]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shutil
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from cleanrl import ppo, ppo_structured  # noqa: E402
 from cleanrl import ppo_multi_agent as script  # noqa: E402
 from cleanrl_utils import evaluate, export, render  # noqa: E402
 from cleanrl_utils.base.errors import RunError  # noqa: E402
+from cleanrl_utils.tuning.script import Script  # noqa: E402
+from cleanrl_utils.tuning.space import usual_space  # noqa: E402
 
 SCRIPT = ROOT / "cleanrl/ppo_multi_agent.py"
 NIM, SIGNAL, ROLES = (f"{small_games.__file__}:{name}" for name in ("Nim", "Signal", "Roles"))
@@ -166,6 +169,51 @@ def test_agents_share_by_kind_or_not_at_all(share, count):
 )
 def test_a_mistake_is_refused_before_there_is_a_folder(changes, words):
     assert re.search(words, refusal(tiny_run, **changes)) and not Path("runs").exists()
+
+
+def test_the_manuals_game_trains_and_a_person_can_play(monkeypatch, capsys):
+    page = (ROOT / "docs/multi-agent.md").read_text("utf-8")
+    for name, code in re.findall(r'^```python title="(.*?)"\n(.*?)^```', page, re.S | re.M):
+        Path(name).write_text(code)
+    (command,) = re.findall(r"^python cleanrl/ppo_multi_agent.py (--env-id nim.*)", page, re.M)
+    said = python(SCRIPT, *command.split(), "--total-timesteps=2048", "--eval-episodes=2").stdout
+    assert "Self-play: player_0 against player_1" in said and "as player_1: wins" in said
+    answers = iter(["X", "nine", *"012345678"])
+    monkeypatch.setattr("builtins.input", lambda _: next(answers))
+    monkeypatch.setattr("sys.argv", ["play.py", str(tiny_run("classic/tictactoe-v3"))])
+    runpy.run_path("play.py")
+    said = capsys.readouterr().out
+    assert said.count("a free square") >= 2 and re.search("player_2 (wins|draws|loses)", said)
+
+
+def test_the_tuner_searches_by_a_games_actions():
+    tuned = Script(SCRIPT)
+    assert tuned.action_kinds({}, [ROLES]) == {"continuous", "discrete"}
+    space = " ".join(usual_space(tuned.flags, [], tuned.action_kinds({}, [NIM])))
+    assert "ent-coef=3e-3:0.2" in space and "init-logstd" not in space
+
+
+def test_the_benchmarks_search_wins_blocks_and_gives_no_win_away():
+    search = runpy.run_path(str(ROOT / "benchmark/board_games.py"))["two_move_search"]
+    board, generator = np.zeros((6, 7, 2), np.int8), np.random.default_rng(0)
+    board[5, :3, 1] = 1
+    assert search(board, generator) == 3
+    board[3:, 6, 0] = 1
+    assert search(board, generator) == 6
+    board[...] = 0
+    board[5, :3], board[4, :3, 1] = [[1, 0], [0, 1], [1, 0]], 1
+    assert {search(board, generator) for _ in range(60)} == {0, 1, 2, 4, 5, 6}
+
+
+def test_the_speed_benchmark_runs():
+    pytest.importorskip("supersuit", reason="needs the peers extra")
+    said = python(ROOT / "benchmark/multi_agent_speed.py", "--rounds=1", "--updates=1", "--num-steps=2").stdout
+    assert len(re.findall(r"\| [\d,]+ \|", said)) == 3
+
+
+def test_one_object_is_refused_as_several_games():
+    game = small_games.Signal()
+    assert "a new one in each call" in refusal(script.train, script.Args(sides=(0, 0)), env=lambda: game)
 
 
 def test_an_error_in_a_game_keeps_its_traceback():
