@@ -65,7 +65,7 @@ class Roles(Spaces, ParallelEnv):
     def reset(self, seed=None, options=None):
         self.seed(seed)
         self.agents = self.possible_agents[:]
-        return self.observe(), {}
+        return self.observe(), {agent: {} for agent in self.agents}
 
     def step(self, actions):
         first, second, switch = (actions[agent] for agent in self.possible_agents)

@@ -40,7 +40,7 @@ def learn(env_id, steps, **changes):
 
 @pytest.fixture(scope="module")
 def nim(tmp_path_factory):
-    return Path(learn(NIM, 16_384, runs_dir=str(tmp_path_factory.mktemp("nim")), eval_interval=4096)["run_dir"])
+    return Path(learn(NIM, 16_384, runs_dir=str(tmp_path_factory.mktemp("nim")), eval_interval=8192)["run_dir"])
 
 
 @pytest.mark.parametrize(("critic", "unit", "offset"), [(None, 1.0, 0.0), ("own", 1e-4, -3e-4)])
@@ -123,16 +123,18 @@ def test_a_video_is_drawn_in_training_and_by_the_command():
 
 def test_each_agent_is_exported_to_a_file_of_its_own(nim):
     runtime = pytest.importorskip("onnxruntime", reason="needs the export extra")
-    export.export(export.Args(run_dir=str(nim), env_id=NIM, agent="player_0"))
+    export.export(export.Args(run_dir=str(nim), env_id=NIM))
     feed = {
         "obs": np.eye(11, dtype=np.float32)[[7, 6, 3]],
         "action_mask": np.array([[1, 1, 1]] * 2 + [[1, 0, 0]], bool),
     }
-    assert runtime.InferenceSession("policy.onnx").run(None, feed)[0].tolist() == [3, 2, 1]
+    assert runtime.InferenceSession("policy-player_0.onnx").run(None, feed)[0].tolist() == [3, 2, 1]
+    assert Path("policy-player_1.onnx").exists()
     folder = tiny_run(ROLES, env_kwargs={"names": ["../a 0", "../a 1", "$(b)"]}, critic_only_keys=("secret",))
-    export.export(export.Args(run_dir=str(folder), env_id=ROLES, out="out/p.onnx", named_inputs=True))
-    assert sorted(path.name for path in Path("out").iterdir()) == ["p-$(b).onnx", "p-.._a 0.onnx", "p-.._a 1.onnx"]
-    (action,) = runtime.InferenceSession("out/p-.._a 1.onnx").run(None, {"bias": np.ones((1, 1), np.float32)})
+    export.export(export.Args(run_dir=str(folder), env_id=ROLES, agent="../a 1", named_inputs=True))
+    files = script.load_policy(folder).files_for(Path("p.onnx"))
+    assert list(map(str, files)) == ["p-.._a 0.onnx", "p-.._a 1.onnx", "p-$(b).onnx"]
+    (action,) = runtime.InferenceSession("policy.onnx").run(None, {"bias": np.ones((1, 1), np.float32)})
     assert action[0] == pytest.approx(script.load_policy(folder).act({"bias": np.ones(1)}, agent="../a 1"))
 
 
