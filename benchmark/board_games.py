@@ -41,7 +41,7 @@ def every_game(policy: Any, agent: str, env: Any, moves: tuple[int, ...] = ()) -
         yield env.rewards[agent]
         return
     is_ours = env.agent_selection == agent
-    for move in [policy.act(obs, agent=agent)] if is_ours else np.flatnonzero(obs["action_mask"]):
+    for move in [policy.act(obs, agent=agent)] if is_ours else np.flatnonzero(obs["action_mask"]).tolist():
         yield from every_game(policy, agent, env, (*moves, move))
 
 
