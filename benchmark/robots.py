@@ -2,7 +2,7 @@
 
 python benchmark/robots.py
 
-The models of others come with the envpool extra. Only a run that has two cores to itself says how long it takes.
+The models of others come with the envpool extra. The manual gives the time of the first seed.
 """
 
 import json
@@ -65,10 +65,10 @@ def table(rows: list[Row]) -> Table:
         if own := sorted((row for row in rows if row["robot"] == robot), key=lambda row: int(row["seed"])):
             returns = ", ".join(f"{float(row['eval_return']):.0f}" for row in own)
             rates = ", ".join(f"{float(rate):.0%}" for row in own if (rate := row["eval_success_rate"]))
-            times = [divmod(int(row["seconds"]), 60) for row in own if row["cores"] == "2"]
-            clock = ", ".join(f"{minutes}:{seconds:02}" for minutes, seconds in times)
+            minutes, seconds = divmod(int(own[0]["seconds"]), 60)
+            clock = f"{minutes}:{seconds:02} on {own[0]['cores']} core{'s' * (own[0]['cores'] != '1')}"
             cells.append([robot, f"{int(own[0]['global_step']):,}", rates, returns, clock])
-    return Table("robots", ["robot", "steps", "success, each seed", "return", "minutes on two cores"], cells)
+    return Table("robots", ["robot", "steps", "success, each seed", "return", "minutes"], cells)
 
 
 def main(args: Args) -> None:

@@ -344,10 +344,8 @@ def collect_rollout(
     for t in range(args.num_steps):
         if envs.legal is not None:
             legal[t] = torch.from_numpy(envs.legal)
-        with torch.inference_mode():  # faster still than no_grad
-            actions, outputs = agent.act(obs[t], legal[t])
-            moves = agent.distribution.to_env(actions).cpu().numpy()
-        step = envs.step(moves)
+        actions, outputs = agent.act(obs[t], legal[t])
+        step = envs.step(agent.distribution.to_env(actions).cpu().numpy())
         choices.append((actions, outputs))
         rewards[t] = step.reward
         terminated[t] = step.terminated

@@ -708,9 +708,7 @@ def load_policy(checkpoint: Checkpoint | str | Path) -> Lineup:
 def train(args: Args, env: Callable | None = None, callback: Callback | None = None) -> Summary:
     """`env` makes a game, in place of --env-id. `callback` gets each update's metrics; True ends the run."""
     with prepared(args, __file__, env) as args, make_games(make_env, args) as games:
-        if (
-            args.ent_coef is None
-        ):  # a policy that is sure of itself shows its opponent, itself, only a few lines of play
+        if args.ent_coef is None:  # in self-play, a policy that is sure of itself meets only a few lines of play
             args.ent_coef = 0.1 if args.self_play else 0.05
         learners = [Learner(team, games, args) for team in games.teams]
         policies = [learner.policy for learner in learners]

@@ -626,10 +626,8 @@ def collect_rollout(
     for t in range(args.num_steps):
         if envs.legal is not None:
             masks.append(torch.from_numpy(envs.legal).to(device))
-        with torch.inference_mode():  # faster still than no_grad
-            actions, outputs, state = agent.act(obs[t], starts[t], state, masks[t] if masks else None)
-            moves = agent.distribution.to_env(actions).cpu().numpy()
-        step = envs.step(moves)
+        actions, outputs, state = agent.act(obs[t], starts[t], state, masks[t] if masks else None)
+        step = envs.step(agent.distribution.to_env(actions).cpu().numpy())
         choices.append((actions, outputs))
         rewards[t] = step.reward
         terminated[t] = step.terminated

@@ -96,6 +96,8 @@ def pairs() -> Iterator[Pair]:
     for name, env_id in SCRIPTS.items():
         flags = f"--env-id {env_id} {TINY}" + " --eval-episodes 0" * (name != "ppo_minimal")
         yield Pair(f"start of {name}.py", env_id, _script(name, flags), SB3, _chore("start", env_id))
+    game = _script("ppo_multi_agent", f"{TINY} --eval-episodes 0")
+    yield Pair("start of ppo_multi_agent.py", "spread", game, SB3, _chore("start_game", "mpe2.simple_spread_v4"))
     yield from _on_runs()
     for count in (1, 4):
         yield from _on_jobs(count)

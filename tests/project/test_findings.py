@@ -96,6 +96,12 @@ def test_the_race_gives_each_of_our_scripts_its_own_steps(findings):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_the_survey_stops_at_a_command_that_fails(report):
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        report.commands.measure([sys.executable, "-c", "1 / 0"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 def test_speeds_are_compared_round_by_round_and_name_their_processor(report):
     def rounds(*speeds):
         return [{"steps": speed, "seconds": 1, "megabytes": 7} for speed in (1, *speeds)]  # the first is the warm-up
