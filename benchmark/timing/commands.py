@@ -83,7 +83,8 @@ def _on_jobs(count: int) -> Iterator[Pair]:
     job, given = _script("ppo", flags), f"{count} tiny run{'s' * (count > 1)}"
     loop, task = _chore("repeat", count, *job, "--env-id", "Acrobot-v1"), ["--env-ids", "Acrobot-v1"]
     command = shlex.join([*job, "--runs-dir", f"jobs-{count}"])
-    yield Pair("launcher", given, _command("benchmark", *task, "--num-seeds", count, "--command", command), BARE, loop)
+    launch = _command("benchmark", *task, "--num-seeds", count, "--workers", 1, "--command", command)
+    yield Pair("launcher", given, launch, BARE, loop)
     study = ["--num-trials", count, "--num-seeds", 1, "--final-seeds", 0, "--space", "gamma=0.9:0.99"]
     study += ["--study-name", f"study-{count}", "--", *flags.split()]
     yield Pair("tuner", given, _command("tuner", "--script", job[1], *task, *study), BARE, loop)
