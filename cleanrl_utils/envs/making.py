@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import math
 from typing import Any
 
@@ -84,10 +83,8 @@ def _make_unregistered(spec: EnvSpec, args: ScriptArgs, num_envs: int) -> Any:
             kwargs.setdefault("num_threads", thread_count(args))
     if limit and own_code.takes(factory, "max_episode_steps"):
         kwargs["max_episode_steps"] = limit
-    if mode := drawing.render_mode(args):
-        parameters = inspect.signature(factory).parameters.values()
-        if any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in parameters):
-            kwargs["render_mode"] = mode
+    if (mode := drawing.render_mode(args)) and own_code.can_draw(factory):
+        kwargs["render_mode"] = mode
     env: Any = own_code.build(factory, args.env_id, kwargs)
     if isinstance(env, gym.vector.VectorEnv):
         if env.num_envs != num_envs:

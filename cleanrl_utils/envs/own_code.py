@@ -122,6 +122,12 @@ def takes(function: Callable[..., Any], name: str) -> bool:
     return name in inspect.signature(function).parameters
 
 
+def can_draw(factory: Callable[..., Any]) -> bool:
+    """Whether it may be given a render mode."""
+    parameters = inspect.signature(factory).parameters.values()
+    return any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
 def check_arguments(function: Callable[..., Any], label: str, fix: str, *args: Any, **kwargs: Any) -> None:
     try:
         inspect.signature(function).bind(*args, **kwargs)

@@ -128,8 +128,8 @@ class VectorEnvs(Envs):
             if not math.isnan(success):
                 self._success[index] = np.fmax(self._success[index], success)
         if (keys := self.info_keys) and (columns := self._simulator.whole_columns(info, keys)) is not None:
-            self.info = info_numbers(columns, keys)
-            self.info = {name: np.broadcast_to(rows, rows.shape or self.num_envs) for name, rows in self.info.items()}
+            self.info = {}
+            self._keep_columns(columns)
         elif keys:
             infos = [info_of(info, index, has_ended[index], keys) for index in range(self.num_envs)]
             self.info = stack_info([info_numbers(each, keys) for each in infos])

@@ -1,7 +1,6 @@
 """Make the PettingZoo environment that the flags describe."""
 
 import importlib.util
-import inspect
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -65,9 +64,7 @@ def _make_registered(env_id: str, kwargs: dict[str, Any]) -> Any:
 
 
 def _call(factory: Callable[..., Any], args: ScriptArgs, mode: dict[str, str]) -> Any:
-    parameters = inspect.signature(factory).parameters.values()
-    can_draw = any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in parameters)
-    kwargs = args.env_kwargs | (mode if can_draw else {})
+    kwargs = args.env_kwargs | (mode if own_code.can_draw(factory) else {})
     own_code.check_arguments(factory, args.env_id, "Check --env-kwargs.", **kwargs)
     with raised_by_users_code(f"creating {args.env_id}"):
         return factory(**kwargs)
