@@ -92,7 +92,10 @@ def runs_in(folders: Iterable[str], notes: list[str]) -> list[Record]:
 
 
 def local_runs(root: Path, notes: list[str], seen: set[Path] | None = None) -> list[Record]:
-    """Links are followed. A folder is read once, and not at all if it is in `seen`, which gains those read."""
+    """Links are followed. A folder is read once, and not at all if it is in `seen`, which gains those read.
+
+    A hidden folder is skipped, unless it is named as a run is.
+    """
     seen = set() if seen is None else seen
     records = []
     for name, folders, files in os.walk(root, followlinks=True):
@@ -101,7 +104,7 @@ def local_runs(root: Path, notes: list[str], seen: set[Path] | None = None) -> l
             folders.clear()
             continue
         seen.add(place)
-        folders[:] = sorted(inner for inner in folders if not inner.startswith("."))
+        folders[:] = sorted(inner for inner in folders if not inner.startswith(".") or inner.count("__") >= 3)
         has_events = any(file.startswith("events.out.tfevents.") for file in files)
         if has_events or {"config.json", "summary.json"} <= set(files):
             folders.clear()

@@ -27,7 +27,8 @@ _opened: list[Path] = []  # by this process, which may train one run after anoth
 
 
 def _prefix(args: ScriptArgs) -> str:
-    return file_name(f"{args.env_id}__{args.exp_name}__{args.seed}__")
+    """Without the dots of a path such as ./my_env.py, which would hide the folder."""
+    return file_name(f"{args.env_id}__{args.exp_name}__{args.seed}__".lstrip("./\\"))
 
 
 def create_folder(args: ScriptArgs) -> Path:

@@ -109,3 +109,19 @@ def test_a_run_is_shown_without_the_flags_that_its_script_lacks():
     write_run("box", "One", 1, 0, stamp=1, runs_dir="runs", kl_limit=0.025)
     write_run("discrete", "Two", 1, 0, stamp=2, runs_dir="runs")
     assert [row["flags"] for row in listed()] == [{"kl_limit": 0.025}, {}]
+
+
+@pytest.mark.parametrize("path", ["./mine.py", "../{here}/mine.py", ".secret/mine.py"])
+def test_a_path_with_a_dot_in_front_does_not_hide_the_run(path):
+    path = path.format(here=Path.cwd().name)
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text("from gymnasium.envs.classic_control import PendulumEnv")
+    folder = Path(tiny_run(env_id=f"{path}:PendulumEnv"))
+    assert not folder.name.startswith(".") and len(listed()) == 1
+
+
+def test_a_run_whose_own_folder_is_hidden_is_listed_but_none_inside_a_hidden_folder(four_runs):
+    Path("runs/One__a__1__1").rename("runs/._mine.py_One__a__1__1")
+    Path("runs/.trash").mkdir()
+    Path("runs/One__a__2__2").rename("runs/.trash/One__a__2__2")
+    assert sorted(row["seed"] for row in listed()) == [1, 3, 4]
