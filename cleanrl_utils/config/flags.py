@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, NoReturn, TypeVar, get_type_hints
@@ -21,21 +22,22 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def field_types(cls: type) -> dict[str, Any]:
+@functools.cache
+def field_types(cls: type) -> Mapping[str, Any]:
     hints = get_type_hints(cls)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 
 def convert(cls: type, values: Mapping[str, Any], source: str = "") -> dict[str, Any]:
     """Check names and types against the dataclass `cls`. `source` names the file that the values came from."""
-    types, converted = field_types(cls), {}
+    types, automatic, converted = field_types(cls), flags_with(cls, AUTO), {}
     for name, value in values.items():
         label = f"{source}: {name}" if source else flag(name)
         if name not in types:
             hint = did_you_mean(name, types) if source else did_you_mean(flag(name), map(flag, types))
             raise UsageError(f"{label} is not a known flag.{hint} --help lists them all.")
         try:
-            converted[name] = convert_value(value, types[name], takes_auto=name in flags_with(cls, AUTO))
+            converted[name] = convert_value(value, types[name], takes_auto=name in automatic)
         except ValueError as expected:
             raise UsageError(f"{label} takes {expected}, not {value!r:.200}.") from None
     return converted

@@ -4,6 +4,7 @@ The extra cores are forked processes that share the step's arrays. Python thread
 spends longer passing the GIL around than it does without it.
 """
 
+import gc
 import math
 import mmap
 import multiprocessing
@@ -27,6 +28,7 @@ from cleanrl_utils.base.signals import STOP_SIGNALS, end_with_parent, kill_desce
 from cleanrl_utils.config.run_args import ScriptArgs
 from cleanrl_utils.envs.inspection import OLD_API, check_observation
 from cleanrl_utils.envs.mask_reader import refuse_late_mask, seeks_mask
+from cleanrl_utils.envs.registry import is_dm_suite
 from cleanrl_utils.envs.vector import Envs, Step
 from cleanrl_utils.spaces.encoded import Encoded, outline
 from cleanrl_utils.spaces.masks import LEGAL
@@ -240,6 +242,13 @@ class GymEnvs(Envs):
         self.idle = self._nobody
         ended = self._terminated.copy(), self._truncated.copy()
         return Step(self._obs.copy(), self._reward.copy(), *ended, self._final_obs.copy())
+
+    def retire(self) -> None:
+        first = self._envs.pop(0)
+        self.close()
+        self._envs = {0: first}
+        if (spec := first.unwrapped.spec) and is_dm_suite(spec):  # those are large, and refer to themselves
+            gc.collect()
 
     def close(self) -> None:
         self._order[0] = CLOSE

@@ -104,6 +104,10 @@ class Envs(ABC):
         self._is_lent = env is not None
         return env
 
+    def retire(self) -> None:
+        """No more steps will be taken. Give back what memory can be spared, while one can still be lent."""
+        return
+
     def check_same_task(self, make_env: Callable[[], gym.Env]) -> None:
         """For a batch that is not built from the script's `make_env`: refuse one that makes something else."""
         return

@@ -148,6 +148,7 @@ class Run(Member):
                 with self._signals.hold():
                     self._checkpointer.release_room()
                     self._save()
+                self.envs.retire()  # or evaluation's copies would come on top of training's
                 evaluation = self._schedule.watch_at_the_end(self._checkpointer.snapshot)
                 self._signals.held = True
             self.logger.final_returns(evaluation.returns if evaluation else [], self.global_step)

@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.classic_control import PendulumEnv
 from helpers import continuous, ppo, ppo_qrnn, python, refusal, tiny_args, tiny_flags, tiny_run
 from PIL import Image
 
@@ -49,6 +50,18 @@ def test_a_batch_plays_the_episodes_of_one_at_a_time(name, monkeypatch):
     )
     for key, values in alone.info.items():
         assert together.info[key]["mean"] == pytest.approx(values["mean"], rel=1e-3)
+
+
+def test_the_last_evaluations_copies_take_the_place_of_trainings(monkeypatch):
+    changes = []
+
+    def counted(method, change):
+        return lambda *args, **kwargs: changes.append(change) or method(*args, **kwargs)
+
+    monkeypatch.setattr(PendulumEnv, "__init__", counted(PendulumEnv.__init__, 1))
+    monkeypatch.setattr(PendulumEnv, "close", counted(PendulumEnv.close, -1))
+    tiny_run(env_id="Pendulum-v1", num_envs=16, total_timesteps=512, eval_episodes=10, num_threads=1)
+    assert changes.count(1) >= 26 and np.cumsum(changes).max() == 16 and sum(changes) == 0
 
 
 class Dataset(gym.Env):
