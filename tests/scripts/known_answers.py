@@ -53,6 +53,17 @@ class Retire(gym.Env):
         return np.zeros(1, np.float32), float(self.final if retires else self.wage), retires, not retires, {}
 
 
+class Gamble(Retire):
+    """One step. A coin wins 3 or loses 2, and to pass pays 0. Whatever weighs a loss above a gain may pass."""
+
+    def __init__(self, box):
+        super().__init__(box, 0, 0)
+
+    def step(self, action):
+        bets = bool(np.ravel(action)[0] > 0)
+        return np.zeros(1, np.float32), bets * self.np_random.choice([3.0, -2.0]), True, False, {"is_success": bets}
+
+
 class Cue(gym.Env):
     """One step: name a cue, which is one small channel of an image or one small column of a table."""
 

@@ -57,6 +57,11 @@ def test_an_action_that_ends_the_episode_is_worth_what_it_pays(script, wage, fin
 
 
 @each_script
+def test_a_bet_is_worth_its_mean(script):
+    assert summary_of(run(script, "Gamble", {"total_timesteps": 2048}))["eval_success_rate"] == 1
+
+
+@each_script
 def test_a_prize_at_the_time_limit_is_found_and_the_logged_return_keeps_it(script):
     folder = run(script, "Last", {"total_timesteps": 384})
     parts = checkpoint_of(folder)
