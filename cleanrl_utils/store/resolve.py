@@ -116,6 +116,10 @@ def _resumed(cls: type[A], given: dict[str, Any], script: Path) -> A:
     automatic = was_automatic(config) & stored.keys()
     settled = {name for name in stored if may_have_been_automatic(config, name)} - free
     given = {name: value for name, value in given.items() if not (value is None and name in settled)}
+    typed, hidden = given.get("critic_only_keys", ()), stored.get("critic_only_keys", ())
+    if typed and typed != hidden and typed == hidden[: len(typed)]:  # a task adds its own after those that were typed
+        warn(f"The run goes on with all of its --critic-only-keys: {' '.join(hidden)}.")
+        del given["critic_only_keys"]
     if changed := [name for name in given if name in stored and name not in free and given[name] != stored[name]]:
         raise UsageError(
             f"a resumed run cannot change {_changes(changed, stored, given)}. Leave that out, or start a new run."

@@ -174,6 +174,15 @@ def test_each_script_charts_the_terms_and_hides_the_critics_entries(name):
     assert script.train(script.Args(resume=str(folder), total_timesteps=128))["global_step"] == 128
 
 
+def test_a_resume_may_repeat_the_typed_keys_to_which_the_robot_added_its_own():
+    flags = {"env_id": "ArmReach-v0", "critic_only_keys": ("velocities",)}
+    folder = tiny_run(**flags, total_timesteps=32)
+    tiny_run(**flags, total_timesteps=64, resume=str(folder))
+    saved = checkpoint_of(folder)
+    assert (saved["global_step"], saved["config"]["critic_only_keys"]) == (64, ["velocities", "masses"])
+    assert "cannot change" in refusal(tiny_run, resume=str(folder), **flags | {"critic_only_keys": ("positions",)})
+
+
 def test_a_diverged_step_is_counted_and_never_learned_from(monkeypatch, capsys):
     seen, loss = [], continuous.ppo_loss
     monkeypatch.setattr(continuous, "ppo_loss", lambda agent, *rest: seen.append(rest[0].obs) or loss(agent, *rest))
