@@ -1,4 +1,4 @@
-"""Read numbers from the reward and the `info` that an environment returns with a step."""
+"""Read numbers from the observation, the reward and the `info` that an environment returns with a step."""
 
 import math
 import re
@@ -11,6 +11,10 @@ import numpy as np
 from cleanrl_utils.base.errors import RunError, UsageError
 
 SUCCESS_KEYS = ("is_success", "success")
+
+
+def all_finite(values: np.ndarray) -> bool:
+    return values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size
 
 
 def info_value(info: Any, key: str) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from cleanrl_utils.base.errors import RunError
-from cleanrl_utils.base.info import info_numbers
+from cleanrl_utils.base.info import all_finite, info_numbers
 from cleanrl_utils.base.progress import say
 from cleanrl_utils.base.seeding import env_seeds
 from cleanrl_utils.envs.tally import Tally
@@ -163,7 +163,7 @@ class Envs(ABC):
         return True
 
     def step(self, actions: np.ndarray) -> Step:
-        if not _all_finite(actions):
+        if not all_finite(actions):
             raise RunError("the policy's action is NaN or infinite. Lower --learning-rate, or keep --norm-obs on.")
         if self._is_lent:
             return self._take_back()
@@ -232,12 +232,8 @@ def without_idle(indices: torch.Tensor, idle: torch.Tensor | None) -> torch.Tens
     return indices.masked_scatter(idle, real[torch.randint(len(real), (int(idle.sum()),), device=real.device)])
 
 
-def _all_finite(values: np.ndarray) -> bool:
-    return values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size
-
-
 def _check_finite(values: np.ndarray, what: str) -> None:
-    if not _all_finite(values):
+    if not all_finite(values):
         raise RunError(f"the environment returned {what} that is NaN or infinite. Fix the environment, then resume.")
 
 

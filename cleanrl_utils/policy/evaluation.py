@@ -12,7 +12,15 @@ import torch
 
 from cleanrl_utils.base.curriculum import set_progress
 from cleanrl_utils.base.errors import RunError, UsageError, raised_by_users_code
-from cleanrl_utils.base.info import SUCCESS_KEYS, info_numbers, one_reward, stack_info, success_of, success_rate
+from cleanrl_utils.base.info import (
+    SUCCESS_KEYS,
+    all_finite,
+    info_numbers,
+    one_reward,
+    stack_info,
+    success_of,
+    success_rate,
+)
 from cleanrl_utils.base.layers import time_limit
 from cleanrl_utils.base.progress import figure
 from cleanrl_utils.base.seeding import EVALUATION, env_seeds
@@ -78,7 +86,7 @@ def _actions(policy: Any, moments: Sequence[Moment], deterministic: bool) -> tup
 def _next(env: gym.Env, moment: Moment, action: np.ndarray, state: Any) -> Moment:
     obs, reward, terminated, truncated, info = env.step(action)
     reward, obs = float(reward) if isinstance(reward, float) else one_reward(reward), np.array(obs)
-    if not (math.isfinite(reward) and (obs.dtype.kind != "f" or np.count_nonzero(np.isfinite(obs)) == obs.size)):
+    if not (math.isfinite(reward) and all_finite(obs)):
         what = "an observation" if math.isfinite(reward) else "a reward"
         raise RunError(f"the environment returned {what} that is NaN or infinite, in evaluation.")
     return Moment(moment.step + 1, obs, reward, bool(terminated or truncated), state, info)
