@@ -199,7 +199,7 @@ def headline_scores() -> list[list[str]]:
         "replay-dm": ("[`ppo_replay.py`'s evaluation on dm_control](docs/replay.md#scores)", "SAC's published mean"),
     }
     for name, (link, peer) in suites.items():
-        if means := suite_means(name).get("all tasks"):
+        if (means := suite_means(name).get("all tasks")) and means.tasks == len(STUDIES[name].env_ids):
             what = f"{link}, {means.tasks} tasks, {STUDIES[name].steps:,} steps"
             rows.append([what, f"{means.ours:.0f} (one seed)", f"{means.theirs:.0f}, {peer}"])
     return rows

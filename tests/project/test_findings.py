@@ -41,9 +41,16 @@ def test_sac_is_compared_by_evaluations_and_the_panels_tasks_count_as_tuned_on(r
     store(report, "replay-dm", *(("defaults", f"dm_control/{t}-v0", "finished", s) for t, s in scores.items()))
     means = report.suite_means("replay-dm")
     assert means["all tasks"][:2] == (2, 550) and means["tasks not tuned on"] == (1, 1000, 905.2, 1)
-    assert "| 550 (one seed) | 94" in report.headline_block("")
     suite = [report.SAC_SCORES[env_id] for env_id in report.STUDIES["replay-dm"].env_ids]
     assert len(suite) == 27 and round(sum(suite) / 27) == 707  # pytorch_sac's mean
+
+
+def test_only_a_whole_suite_is_a_headline(report):
+    runs = [("defaults", env_id, "finished", 100) for env_id in report.STUDIES["dm-suite"].env_ids]
+    store(report, "dm-suite", *runs[1:])
+    assert report.headline_scores() == []
+    store(report, "dm-suite", *runs)
+    assert "| 100 (one seed) | 215" in report.headline_block("")
 
 
 def test_dm_control_is_compared_by_training_returns(report):
