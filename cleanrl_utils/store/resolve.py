@@ -109,7 +109,7 @@ def _resumed(cls: type[A], given: dict[str, Any], script: Path) -> A:
         )
     if checkpoint["script"] != script.stem:
         raise UsageError(f"{path} was written by {checkpoint['script']}.py. Resume it with that script.")
-    if unknown := sorted(config.keys() - field_types(cls).keys()):
+    if unknown := sorted(config.keys() - field_types(cls).keys()):  # type: ignore[arg-type]  # a class is hashable
         warn(f"The run has flags that this Args lacks, so they have no effect now: {', '.join(map(flag, unknown))}.")
     stored = flag_values(stored_args(cls, checkpoint))
     free = flags_with(cls, FREE) | {"total_timesteps"}
